@@ -1,0 +1,5 @@
+"""`python -m recorders`."""
+
+from recorders.cli import main
+
+main(prog_name="recorders")

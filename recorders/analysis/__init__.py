@@ -1,0 +1,1 @@
+"""Arithmetic on events. Pure: no clock, file or environment."""

@@ -1,0 +1,60 @@
+"""What a recorder is, and what it is handed."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from recorders.analysis.summary import Summary
+from recorders.events import Entry
+from recorders.job.model import Job
+
+
+def _discard(name: str, amount: int) -> None:
+    """Stands in for the counters of an update that was built by hand."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """One delivery to a recorder."""
+
+    #: The events since this recorder's last call, decoded only if read.
+    entries: Sequence[Entry]
+    summary: Summary
+    job: Job
+    #: True for the last update before `close`.
+    final: bool = False
+    #: On the final update, the `time.monotonic()` after which nobody waits for the recorder.
+    deadline: float | None = None
+    #: `count("refused_points", 3)` adds to the summary's counter `<recorder>.refused_points`.
+    count: Callable[[str, int], None] = field(default=_discard, repr=False, compare=False)
+
+
+class Recorder(abc.ABC):
+    """Sends a job's measurements somewhere.
+
+    The constructor's keyword arguments are the recorder's options, converted from `recorder_spec`
+    by their annotations. It only validates them: it runs inside `initialize()`, so it must not
+    open a connection or start a thread.
+    """
+
+    #: Set to False if `export` reads only the summary. No entries are then kept for it.
+    reads_entries: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def export(self, update: Update) -> None:
+        """Runs on this recorder's own thread, and may block or raise.
+
+        It is called when the job starts, every interval even when nothing happened, and once more
+        before `close`. A stall, a recovery or a filling backlog brings a call forward. An
+        exception is counted and its message logged, sparingly; the update is not sent again.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Releases what `export` opened. Runs once, on the same thread."""
+
+    def default_interval_seconds(self, job: Job) -> float:
+        """The time between exports when the config sets no `interval_seconds`."""
+        return 10.0

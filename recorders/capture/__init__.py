@@ -1,0 +1,1 @@
+"""Gets events off the training thread: ring, pump, recorder threads and watchdog."""

@@ -1,0 +1,44 @@
+"""The effective configuration of one process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from recorders.analysis.rules import Limits, Rates
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every key, after all sources and overlays. The fields of `limits` and `rates` are keys too."""
+
+    recorder_type: tuple[str, ...] = ()
+    #: Options as given, flat: `project` or `gcp.project`. They may hold secrets.
+    recorder_spec: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    run: str | None = None
+    dir: str = "runs"
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    rank: int | None = None
+    world_size: int | None = None
+    role: str | None = None
+    #: None leaves it to each recorder.
+    interval_seconds: float | None = None
+    shutdown_seconds: float = 10.0
+    limits: Limits = field(default_factory=Limits)
+    rates: Rates = field(default_factory=Rates)
+    #: The lengths of the rolling windows. Google's dashboard shows the last three.
+    window_seconds: tuple[int, ...] = (3600, 86400, 259200, 432000)
+    #: End the process once it has been stalled this long, so that the scheduler restarts it.
+    abort_after_seconds: float | None = None
+    #: Record SIGTERM, then do what the process would have done.
+    handle_sigterm: bool = False
+    #: Save fatal signals' stacks even if faulthandler already writes them elsewhere.
+    take_faulthandler: bool = False
+    #: How many events the ring holds; rounded up to a power of two. Each takes 32 bytes.
+    ring_events: int = 131072
+    ring_dir: str = "/dev/shm"
+    #: Write the journal as immutable segments. None: only when `dir` is a URL.
+    segments: bool | None = None
+    #: The time between uploads of segments.
+    upload_seconds: float = 60.0

@@ -1,0 +1,1 @@
+"""The append-only files of a run: format, writer, reader, import and export."""

@@ -1,0 +1,187 @@
+"""The catalogue of metrics. Every recorder takes its numbers from here, so none can disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from recorders.analysis.summary import Summary
+from recorders.job.model import Job
+
+Labels = Mapping[str, str]
+_Readings = list[tuple[Labels, float | None]]
+
+#: Bounds for histograms of step time, in seconds: 1 ms to 1,000 s, ten to each power of ten.
+STEP_SECONDS_BOUNDS = (
+    *(
+        round(mantissa * 10.0**power, 6)
+        for power in range(-3, 3)
+        for mantissa in (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.4, 8)
+    ),
+    1000.0,
+)
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One quantity. All are gauges: even a run's totals fall when steps turn out to be wasted."""
+
+    name: str
+    #: In UCUM, as OpenTelemetry and Cloud Monitoring write it.
+    unit: str
+    #: `run`: one value for the whole run, from the leader. `process`: one for each process.
+    scope: Literal["run", "process"]
+    meaning: str
+    read: Callable[[Summary], float | _Readings | None]
+    labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One reading of a metric."""
+
+    metric: Metric
+    labels: Labels
+    value: float
+
+
+def _by(label: str, values: Mapping[str, float]) -> _Readings:
+    return [({label: key}, value) for key, value in values.items()]
+
+
+def _throughput(name: str, unit: str, meaning: str) -> Metric:
+    return Metric(name, unit, "run", meaning, lambda s: s.throughput.get(name))
+
+
+CATALOGUE = (
+    Metric("goodput_ratio", "1", "run", "Productive time over elapsed time.", lambda s: s.goodput),
+    Metric(
+        "elapsed_seconds",
+        "s",
+        "run",
+        "Time since the run's first event.",
+        lambda s: s.elapsed_seconds,
+    ),
+    Metric(
+        "category_seconds",
+        "s",
+        "run",
+        "Time in each category. They add up to the elapsed time.",
+        lambda s: _by("category", s.seconds),
+        ("category",),
+    ),
+    Metric(
+        "window_goodput_ratio",
+        "1",
+        "run",
+        "Goodput over the most recent `window` seconds.",
+        lambda s: [({"window": str(w.window_seconds)}, w.goodput) for w in s.windows],
+        ("window",),
+    ),
+    Metric(
+        "disruptions",
+        "1",
+        "run",
+        "Attempts that ended badly, and rollbacks.",
+        lambda s: s.disruptions,
+    ),
+    Metric(
+        "last_productive_step",
+        "1",
+        "run",
+        "The last step that finished and was kept.",
+        lambda s: s.last_productive_step,
+    ),
+    Metric(
+        "accelerator_hours",
+        "h",
+        "run",
+        "Elapsed time, times the accelerators held.",
+        lambda s: s.accelerator_hours,
+    ),
+    _throughput("tokens_per_second", "1/s", "Tokens of kept steps over productive time."),
+    _throughput("samples_per_second", "1/s", "Samples of kept steps over productive time."),
+    _throughput("mfu", "1", "Model FLOPs over the accelerators' peak, in productive time."),
+    Metric(
+        "findings",
+        "1",
+        "run",
+        "Crashes, hangs and stragglers found so far.",
+        lambda s: [
+            ({"kind": kind}, sum(f.kind == kind for f in s.findings))
+            for kind in ("crash", "hang", "straggler")
+        ],
+        ("kind",),
+    ),
+    Metric(
+        "heartbeat",
+        "1",
+        "process",
+        "1 while the process runs and makes progress; 0 when it is stalled or has ended.",
+        lambda s: s.outcome == "running" and not s.stalled,
+    ),
+    Metric("stalled", "1", "process", "1 while a step or phase is stalled.", lambda s: s.stalled),
+    Metric("step", "1", "process", "The last step started.", lambda s: s.last_step),
+    Metric(
+        "since_step_seconds",
+        "s",
+        "process",
+        "Time since a step last started or ended.",
+        lambda s: s.seconds_since_step,
+    ),
+    Metric(
+        "recent_step_seconds",
+        "s",
+        "process",
+        "The median own time of the last 50 steps.",
+        lambda s: s.step_time.recent,
+    ),
+    Metric(
+        "step_deviation_seconds",
+        "s",
+        "process",
+        "The mean distance of those steps from their median.",
+        lambda s: s.step_time.deviation,
+    ),
+    Metric(
+        "value",
+        "1",
+        "process",
+        "The latest of each of the loop's own values, such as the loss.",
+        lambda s: _by("name", s.values),
+        ("name",),
+    ),
+    Metric(
+        "problems",
+        "1",
+        "process",
+        "What went wrong in measuring: lost events, failed exports.",
+        lambda s: _by("name", s.counters),
+        ("name",),
+    ),
+)
+
+#: The one histogram. Its counts are `summary.process_step_time.counts(STEP_SECONDS_BOUNDS)`.
+STEP_SECONDS = Metric(
+    "step_seconds",
+    "s",
+    "process",
+    "A histogram of the own time of this process's steps.",
+    lambda s: None,
+)
+
+
+def samples(summary: Summary, job: Job) -> Iterator[Sample]:
+    """Reads every metric that this process should publish and that has a value.
+
+    Only the metric `value` can be NaN or infinite.
+    """
+    owns_run = job.leader and summary.whole_run and summary.elapsed_seconds > 0
+    for metric in CATALOGUE:
+        if metric.scope == "run" and not owns_run:
+            continue
+        reading = metric.read(summary)
+        for labels, value in reading if isinstance(reading, list) else [({}, reading)]:
+            if value is not None:
+                yield Sample(metric, labels, float(value))

@@ -1,0 +1,1 @@
+"""Presents a summary: terminal, HTML and trace."""

@@ -1,0 +1,55 @@
+"""Keeps every test away from the cloud and from the machine's own launcher and settings."""
+
+import os
+import sys
+
+import pytest
+
+# Google's libraries read these when they are imported.
+os.environ.update(
+    NO_GCE_CHECK="true",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    GCE_METADATA_IP="127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    JAX_PLATFORMS="cpu",
+    OMP_NUM_THREADS="1",
+    PATH=os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"],
+)
+for _name in [name for name in os.environ if name.startswith("RECORDERS_")]:
+    del os.environ[_name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the fault suite at full length")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """Runs each test in its own directory, with its own rings, and ends its measurement."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RECORDERS_RING_DIR", str(tmp_path_factory.mktemp("rings")))
+    yield
+    if measurement := sys.modules.get("recorders.measurement"):
+        measurement.shutdown()
+
+
+def _refuse_skip(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _refuse_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _refuse_skip((yield), collector.config)
