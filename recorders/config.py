@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recorders.analysis.rules import Limits, Rates
+from recorders.errors import ConfigError
+from recorders.text import printable
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,10 @@ class Config:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     rank: int | None = None
     world_size: int | None = None
+    #: Only if it was set; otherwise the launcher's word counts.
     role: str | None = None
+    #: The job's roles. Rank 0 of the first is the leader. Empty if not known.
+    role_order: tuple[str, ...] = ()
     #: None leaves it to each recorder.
     interval_seconds: float | None = None
     shutdown_seconds: float = 10.0
@@ -42,3 +47,21 @@ class Config:
     segments: bool | None = None
     #: The time between uploads of segments.
     upload_seconds: float = 60.0
+
+
+def check_run_name(name: str) -> None:
+    """Raises `ConfigError` unless the name is that of one directory directly inside `dir`."""
+    if name.strip() in ("", ".", ".."):
+        problem = "is not a directory's name"
+    elif "/" in name or "\\" in name:
+        problem = "has a slash in it"
+    elif printable(name) != name:
+        problem = "has a control character in it"
+    elif len(name.encode()) > 255:
+        problem = "is longer than 255 bytes"
+    else:
+        return
+    raise ConfigError(
+        f"The run name {name[:80]!r} {problem}. A run is one directory inside `dir`: "
+        "set `run` to a plain name such as 'llama-7b', and put any path in `dir`."
+    )
