@@ -13,7 +13,7 @@ from recorders.text import printable
 
 @dataclass(frozen=True)
 class Config:
-    """Every key, after all sources and overlays. The fields of `limits` and `rates` are keys too."""
+    """Every key, after sources and overlays. The fields of `limits` and `rates` are keys too."""
 
     recorder_type: tuple[str, ...] = ()
     #: Options as given, flat: `project` or `gcp.project`. They may hold secrets.

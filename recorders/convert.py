@@ -197,7 +197,7 @@ def _pairs(value: Any, name: str) -> dict[Any, Any]:
         return {k.strip() if isinstance(k, str) else k: item for k, item in value.items()}
     if not is_list(value):
         raise TypeError
-    pairs = {}
+    pairs: dict[Any, Any] = {}
     for index, item in enumerate(value, 1):
         if isinstance(item, abc.Mapping):  # YAML's `- key: value`.
             pairs.update(item)

@@ -298,7 +298,9 @@ def _overlay(base: dict[str, Any], source: _Source) -> dict[str, Any]:
 
 
 def _build(merged: Mapping[str, Any]) -> Config:
-    values = {k: tuple(dict.fromkeys(v)) if isinstance(v, list) else v for k, v in merged.items()}
+    values: dict[str, Any] = {
+        k: tuple(dict.fromkeys(v)) if isinstance(v, list) else v for k, v in merged.items()
+    }
 
     def take(group: Any) -> Any:
         return group(**{f.name: values.pop(f.name) for f in fields(group) if f.name in values})
