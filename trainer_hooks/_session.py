@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
@@ -36,10 +37,11 @@ class Session:
         """True from `start` to `end`, while the measurement lasts. False in a forked child."""
         return self._joined is not None and self._joined is measurement.current()
 
-    def start(self, **known: Any) -> None:
+    def start(self, began_ns: int | None = None, /, **known: Any) -> None:
         """Opens the job, in the measurement already started or in a new one. May be repeated.
 
         `known` holds keys that the framework knows, such as `rank`; the user's own win.
+        `began_ns` is a `time.monotonic_ns()` at which the job really began.
         Raises `ConfigError` for bad configuration, so call it before training and unguarded.
         """
         if not self.active:
@@ -54,7 +56,7 @@ class Session:
                 self._joined = running
                 self._warn_of_unused_arguments(running)
             self._owner = running is None
-        measurement.record(Event.START_JOB)
+        measurement.record_at(began_ns or time.monotonic_ns(), Event.START_JOB)
 
     def end(self, error: BaseException | None = None) -> None:
         """Says that training returned, or raised `error`. Does nothing unless active.
