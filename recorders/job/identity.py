@@ -87,7 +87,7 @@ def _local_rank(inward: list[Launch], placed: Launch, rank: int) -> int:
 
 
 def _leads(config: Config, launches: list[Launch], placed: Launch, role: str, rank: int) -> bool:
-    order = getattr(config, "role_order", ())
+    order = config.role_order
     if role not in order:
         return rank == 0 and all(launch.first_role for launch in launches)
     if (placed.role, placed.rank) == (role, rank) and placed.role_rank is not None:

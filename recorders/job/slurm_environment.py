@@ -67,7 +67,7 @@ def _in_group(launch: Launch, environ: Environ) -> Launch:
     here = [group for group in groups if launch.host in hosts[group]]
     if len(groups) < 2 or not here:
         return launch
-    group = here[0]
+    group = max(here, key=lambda group: _likeness(environ, group))
     roles = component_roles([text(environ, f"SLURM_JOB_NAME_HET_GROUP_{n}") for n in groups])
     role, replica = roles[group]
     # One torchrun world may span the groups, with its rank 0 in any of them.
@@ -79,3 +79,9 @@ def _in_group(launch: Launch, environ: Environ) -> Launch:
         replica=hosts[group].index(launch.host) if replica is None else replica,
         first_role=spans or role == roles[0][0],
     )
+
+
+def _likeness(environ: Environ, group: int) -> int:
+    """Groups can share a host, but then not a step, whose own variables resemble its group's."""
+    names = ("SLURM_JOB_NODELIST", "SLURM_NTASKS", "SLURM_JOB_CPUS_PER_NODE")
+    return sum(text(environ, name) == text(environ, f"{name}_HET_GROUP_{group}") for name in names)
