@@ -38,10 +38,25 @@ def read_config_file(path: str) -> Mapping[Any, Any]:
         value = parse(text, what) if text.strip() else None
     except RecursionError:
         raise too_deep(what) from None
+    except ConfigError as error:
+        raise ConfigError(f"{error}{_paste_marks(text)}") from None
     check_bounds(value, what)
     if not isinstance(value, Mapping | None):
         raise ConfigError(f"{what} must hold keys and their values, such as recorder_type.")
     return value or {}
+
+
+def _paste_marks(text: str) -> str:
+    """Names what a chat or a word processor has left in the text: parsers give no clue to it."""
+    for pattern, name in (
+        ("(?m)^```", "a Markdown fence (```)"),
+        ("[\u00a0\u200b]", "a no-break or zero-width space"),
+        ("[\u2018\u2019\u201c\u201d]", "a curly quote"),
+    ):
+        if found := re.search(pattern, text):
+            line = text.count("\n", 0, found.start()) + 1
+            return f" Line {line} has {name}."
+    return ""
 
 
 def _decode(data: bytes, what: str) -> str:
@@ -62,7 +77,7 @@ def _toml(text: str, what: str) -> Any:
 
     # The parser takes quadratic time over a dotted key, so one that is too deep must not reach it.
     part = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*"""
-    if re.search(rf"(?m)(?:^|[{{,])[ \t]*\[{{0,2}}(?:{part}){{{MAX_DEPTH + 1}}}", text):
+    if re.search(rf"(?m)(?:^|[{{,])[ \t\[]*(?:{part}){{{MAX_DEPTH + 1}}}", text):
         raise too_deep(what)
     try:
         return tomllib.loads(text, parse_float=WrittenFloat.of)
@@ -89,6 +104,8 @@ def _yaml(text: str, what: str) -> Any:
         _check_yaml_events(yaml.parse(text, loader), what)
         documents = [doc for doc in yaml.load_all(text, loader) if doc is not None]
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has its own limit.
+            raise too_deep(what) from None
         line = error.problem_mark.line if error.problem_mark else 0
         raise ConfigError(
             f"{what} is not valid YAML at line {line + 1}{_key_on_line(text, line)}: "

@@ -58,12 +58,18 @@ def convert(value: Any, annotation: Any, name: str) -> Any:
     except ConfigError:
         raise
     except (TypeError, ValueError, OverflowError):
-        given = type(value).__name__.replace(WrittenFloat.__name__, "float")
-        given = "text that does not read as that" if isinstance(value, str) else f"a {given}"
         raise WrongTypeError(
             f"{printable(name)} must be {describe(annotation)}, "
-            f"but it is {'None' if value is None else given}. Correct the value."
+            f"but it is {_given(value)}. Correct the value."
         ) from None
+
+
+def _given(value: Any) -> str:
+    if isinstance(value, str):
+        return "text that does not read as one"
+    if isinstance(value, float):
+        return "NaN" if math.isnan(value) else "of type float"
+    return "None" if value is None else f"of type {type(value).__name__}"
 
 
 def describe(annotation: Any) -> str:

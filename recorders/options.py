@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -125,4 +126,8 @@ def is_secret(key: str, value: object) -> bool:
     """Whether an option's name or value suggests a credential. A URL may be one."""
     words = ("url", "uri", "dsn", "token", "key", "secret", "pass", "auth", "cred", "header")
     option = key.rpartition(".")[2].lower()
-    return any(word in option for word in words) or any(sign in str(value) for sign in "@?")
+    if any(word in option for word in words):
+        return True
+    if isinstance(value, Mapping):
+        return any(is_secret(str(inner), item) for inner, item in value.items())
+    return bool(re.search(r"[@?]|https?://[^/]+/.", str(value)))

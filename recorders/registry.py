@@ -28,9 +28,9 @@ __all__ = ["register_recorder"]
 #: Each built-in's module, and the modules that its extra, which has its name, installs.
 BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {
     "gcp": ("recorders.gcp", ("google.cloud.monitoring_v3", "grpc", "grpc_status")),
-    "otel": ("recorders.otel", ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto")),
+    "otel": ("recorders.otel", ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.common")),
     "prometheus": ("recorders.prometheus", ("prometheus_client",)),
-    "tensorboard": ("recorders.tensorboard", ("tensorboard",)),
+    "tensorboard": ("recorders.tensorboard", ("tensorboard", "google_crc32c")),
     "mlflow": ("recorders.mlflow", ("mlflow",)),
     "wandb": ("recorders.wandb", ("wandb",)),
     "log": ("recorders.log", ()),

@@ -79,7 +79,8 @@ def load_config(config: object, keys: Mapping[str, Any], environ: Mapping[str, s
         role = merged.get("role") or detect_role(environ) or DEFAULT_ROLE
         for overlay in roles.get(role, ()):
             merged = _overlay(merged, overlay)
-        if role in roles:
+        # With one entry, `roles` may name only a side role, which must not take the lead.
+        if role in roles and len(roles) > 1:
             merged.setdefault("role_order", list(roles))
     check_bounds(merged, "The config")
     return _build(merged)
@@ -152,7 +153,16 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[_Source]:
                     f"Did you mean {_PREFIX}{meant.upper()}?"
                 )
         elif known[variable] != "config" and environ[variable].strip():
-            yield variable, {known[variable]: environ[variable]}
+            yield variable, {known[variable]: _unquote(environ[variable])}
+
+
+def _unquote(text: str) -> str:
+    """JSON may come percent-encoded, because `srun --export` cuts a value at its commas."""
+    if not text.startswith(("%7B", "%5B")):
+        return text
+    from urllib.parse import unquote
+
+    return unquote(text)
 
 
 def _check_keys(

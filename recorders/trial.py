@@ -5,13 +5,16 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from recorders.analysis.summary import CATEGORIES, Attempt, Outcome, StepTimes, Summary
 from recorders.base import Recorder, Update
 from recorders.events import Entry, Event
 from recorders.job.model import Job
+
+_Result = TypeVar("_Result")
 
 
 def sample_updates(
@@ -68,33 +71,42 @@ def sample_updates(
 def start_trial(
     recorder: Recorder, updates: Iterable[Update], seconds: float
 ) -> Callable[[], None]:
-    """Exports the updates and closes the recorder, on a thread of its own.
-
-    Returns a function that waits for that, then raises what the recorder raised, or
-    `TimeoutError` once `seconds` have passed.
-    """
+    """Exports the updates and closes the recorder, by `start_with_deadline`."""
     deadline = time.monotonic() + seconds
-    errors: list[BaseException] = []
 
     def run() -> None:
         try:
-            try:
-                for update in updates:
-                    recorder.export(replace(update, deadline=deadline) if update.final else update)
-            finally:
-                recorder.close()
+            for update in updates:
+                recorder.export(replace(update, deadline=deadline) if update.final else update)
+        finally:
+            recorder.close()
+
+    return start_with_deadline(run, seconds)
+
+
+def start_with_deadline(work: Callable[[], _Result], seconds: float) -> Callable[[], _Result]:
+    """Starts the work on a thread of its own.
+
+    Returns a function that waits for it, then returns or raises what it did, or raises
+    `TimeoutError` once `seconds` have passed.
+    """
+    deadline = time.monotonic() + seconds
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
         except BaseException as error:
-            errors.append(error)
+            outcome.set_exception(error)
 
     thread = threading.Thread(target=run, name="recorders-trial", daemon=True)
     thread.start()
 
-    def wait() -> None:
-        # A recorder that gives up at the deadline has a better message than ours.
+    def wait() -> _Result:
+        # Work that gives up at the deadline has a better message than ours.
         thread.join(max(deadline - time.monotonic(), 0) + 0.5)
-        if errors:
-            raise errors[0]
-        if thread.is_alive():
+        if not outcome.done():
             raise TimeoutError(f"It did not finish within {seconds:g} s.")
+        return outcome.result()
 
     return wait
