@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 from recorders.analysis.summary import Summary
@@ -45,6 +46,11 @@ class Sample:
     labels: Labels
     value: float
 
+    @property
+    def path(self) -> str:
+        """Name and labels in one, for backends without labels: `category_seconds/stall`."""
+        return "/".join((self.metric.name, *self.labels.values()))
+
 
 def _by(label: str, values: Mapping[str, float]) -> _Readings:
     return [({label: key}, value) for key, value in values.items()]
@@ -81,14 +87,14 @@ CATALOGUE = (
     ),
     Metric(
         "disruptions",
-        "1",
+        "{disruption}",
         "run",
         "Attempts that ended badly, and rollbacks.",
         lambda s: s.disruptions,
     ),
     Metric(
         "last_productive_step",
-        "1",
+        "{step}",
         "run",
         "The last step that finished and was kept.",
         lambda s: s.last_productive_step,
@@ -105,7 +111,7 @@ CATALOGUE = (
     _throughput("mfu", "1", "Model FLOPs over the accelerators' peak, in productive time."),
     Metric(
         "findings",
-        "1",
+        "{finding}",
         "run",
         "Crashes, hangs and stragglers found so far.",
         lambda s: [
@@ -116,13 +122,15 @@ CATALOGUE = (
     ),
     Metric(
         "heartbeat",
-        "1",
+        "{flag}",
         "process",
         "1 while the process runs and makes progress; 0 when it is stalled or has ended.",
         lambda s: s.outcome == "running" and not s.stalled,
     ),
-    Metric("stalled", "1", "process", "1 while a step or phase is stalled.", lambda s: s.stalled),
-    Metric("step", "1", "process", "The last step started.", lambda s: s.last_step),
+    Metric(
+        "stalled", "{flag}", "process", "1 while a step or phase is stalled.", lambda s: s.stalled
+    ),
+    Metric("step", "{step}", "process", "The last step started.", lambda s: s.last_step),
     Metric(
         "since_step_seconds",
         "s",
@@ -146,7 +154,7 @@ CATALOGUE = (
     ),
     Metric(
         "value",
-        "1",
+        "{value}",
         "process",
         "The latest of each of the loop's own values, such as the loss.",
         lambda s: _by("name", s.values),
@@ -154,7 +162,7 @@ CATALOGUE = (
     ),
     Metric(
         "problems",
-        "1",
+        "{problem}",
         "process",
         "What went wrong in measuring: lost events, failed exports.",
         lambda s: _by("name", s.counters),
@@ -162,7 +170,7 @@ CATALOGUE = (
     ),
 )
 
-#: The one histogram. Its counts are `summary.process_step_time.counts(STEP_SECONDS_BOUNDS)`.
+#: The one histogram. `StepHistogram` reads its counts.
 STEP_SECONDS = Metric(
     "step_seconds",
     "s",
@@ -170,6 +178,33 @@ STEP_SECONDS = Metric(
     "A histogram of the own time of this process's steps.",
     lambda s: None,
 )
+
+
+class StepHistogram:
+    """Counts for `STEP_SECONDS_BOUNDS` that only grow from one summary to the next.
+
+    A summary places each of its fine buckets by its mean, which can drift across a bound. A
+    backend would take the count that then falls for a restart, so steps once placed stay put.
+    """
+
+    def __init__(self, *, upper_inclusive: bool = True) -> None:
+        self._upper_inclusive = upper_inclusive
+        self._counts = [0] * (len(STEP_SECONDS_BOUNDS) + 1)
+
+    def read(self, summary: Summary) -> list[int]:
+        """The steps in each bucket. They start again if the summary is of a new process."""
+        times = summary.process_step_time
+        counts = times.counts(STEP_SECONDS_BOUNDS, upper_inclusive=self._upper_inclusive)
+        added = sum(counts) - sum(self._counts)
+        if added >= 0:
+            placed = 0
+            below = zip(accumulate(counts), accumulate(self._counts), strict=True)
+            for index, (now, before) in enumerate(list(below)):
+                here = max(0, min(now - before, added) - placed)
+                counts[index] = self._counts[index] + here
+                placed += here
+        self._counts = counts
+        return list(counts)
 
 
 def samples(summary: Summary, job: Job) -> Iterator[Sample]:

@@ -1,0 +1,1 @@
+"""The parts of the `otel` recorder. All but `settings` import the SDK."""

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+from recorders.otel import OtelRecorder
+from tests.backends import servers
+from tests.backends.updates import Feeder
+
+
+@pytest.fixture(autouse=True)
+def _no_backend_of_this_machine(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("OTEL_", "MLFLOW_TRACKING", "MLFLOW_RUN", "MLFLOW_EXPERIMENT")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def inbox():
+    with servers.Inbox() as inbox:
+        yield inbox
+
+
+@pytest.fixture
+def otel(inbox):
+    """Makes `otel` recorders that send to the inbox."""
+    return lambda **options: Feeder(OtelRecorder(endpoint=inbox.url, protocol="http", **options))
