@@ -20,7 +20,7 @@ from recorders.overlays import DELETE, replace
 from trainer_hooks._session import guarded
 
 if TYPE_CHECKING:
-    from torchx.specs import AppDef, Role
+    from torchx.specs import AppDef, Role  # type: ignore[import-untyped, unused-ignore]
 
 __all__ = ["RunnerEventHandler", "instrument"]
 

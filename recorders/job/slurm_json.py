@@ -168,16 +168,15 @@ def _state(value: Any, *paths: str) -> str:
 
 
 def _entrypoint(job: Any, folder: str) -> str | None:
-    name = _text(job, "name")
     if command := _text(job, "command"):
+        name = _text(job, "name")
         # Arguments follow unquoted. A space is known to be the path's only in these beginnings.
         known = next(filter(command.startswith, (f"{folder}/{name}", folder, "")))
         return known + re.split(r"\s", command[len(known) :], maxsplit=1)[0] or None
-    # In a submit line a script cannot be told from an option's value, except by its name.
+    # In a submit line a script cannot be told from an option's value, except by its suffix.
     line = _text(job, "submit_line")
     words = [] if "--wrap" in line else line.split()[1:]
-    scripts = (w for w in words if w.rpartition("/")[2] == name or _SCRIPT.fullmatch(w[:4096]))
-    return next(scripts, None)
+    return next(filter(_SCRIPT.fullmatch, words), None)
 
 
 def _totals(job: Any) -> Node:

@@ -1,0 +1,83 @@
+"""Identity in real processes: no launcher, torchrun, and jax.distributed."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+WHO = """
+import dataclasses, json, os, pathlib
+from recorders.config import Config
+from recorders.job.identity import identify
+
+job = identify(Config(), os.environ)
+pathlib.Path(f"{os.getpid()}.tmp").write_text(json.dumps(dataclasses.asdict(job)))
+os.rename(f"{os.getpid()}.tmp", f"{os.getpid()}.job")
+"""
+
+
+def jobs():
+    return [json.loads(path.read_text()) for path in Path().glob("*.job")]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_a_plain_script_is_named_after_itself_and_its_command():
+    Path("pretrain.py").write_text(WHO)
+    for rate in ("1", "1", "2"):
+        subprocess.run([sys.executable, "pretrain.py", "--lr", rate], check=True)
+    runs = [job["run"] for job in jobs()]
+    assert (len(runs), len(set(runs))) == (3, 2)
+    assert all(run.startswith("pretrain-") for run in runs)
+
+
+@pytest.mark.parametrize("backend", ["static", "c10d"])
+def test_torchrun_without_a_run_id_keeps_one_run_through_a_restart(backend):
+    pytest.importorskip("torch")
+    Path("train.py").write_text(f"""{WHO}
+import time
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    while len(list(pathlib.Path().glob("*.job"))) < 2:
+        time.sleep(0.05)
+    raise SystemExit(1)
+""")
+    options = [f"--rdzv-backend={backend}", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    options += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    subprocess.run(["torchrun", *options, "train.py"], check=True, capture_output=True, timeout=300)
+    found = jobs()
+    assert (
+        sorted((job["rank"], job["leader"]) for job in found) == [(0, True)] * 2 + [(1, False)] * 2
+    )
+    assert {job["variables"]["TORCHELASTIC_RUN_ID"] for job in found} == {"none"}
+    assert len({job["run"] for job in found}) == 1
+
+
+def test_jax_gives_the_rank_once_it_is_distributed_and_is_never_started():
+    pytest.importorskip("jax")
+    Path("train.py").write_text(f"""
+import os, sys, jax
+from recorders.config import Config
+from recorders.job.identity import identify
+
+assert identify(Config(), os.environ).world_size == 1
+address = "127.0.0.1:{free_port()}"
+jax.distributed.initialize(
+    address, 2, int(sys.argv[1]), cluster_detection_method="deactivate",
+    coordinator_bind_address=address,
+)
+{WHO}
+""")
+    processes = [subprocess.Popen([sys.executable, "train.py", rank]) for rank in "01"]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    assert sorted((job["rank"], job["world_size"]) for job in jobs()) == [(0, 2), (1, 2)]
+    assert len({job["run"] for job in jobs()}) == 1
