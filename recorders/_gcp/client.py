@@ -23,8 +23,7 @@ from google.cloud.monitoring_v3.services.metric_service.transports import (
 )
 
 from recorders._gcp.limits import MAX_SERIES_PER_REQUEST
-from recorders._gcp.series import Batch
-from recorders.analysis.summary import StepTimes
+from recorders._gcp.series import Batch, Distribution
 from recorders.errors import RecordersError
 from recorders.metrics import STEP_SECONDS_BOUNDS
 from recorders.text import printable
@@ -69,12 +68,13 @@ def find_credentials() -> tuple[Any, str]:
     return credentials, project or ""
 
 
-def _fill_distribution(distribution: Any, steps: StepTimes) -> None:
+def _fill_distribution(distribution: Any, value: Distribution) -> None:
+    steps = value.steps
     distribution.count = steps.count
     distribution.mean = mean = steps.total / steps.count
     distribution.sum_of_squared_deviation = sum(n * (s - mean) ** 2 for s, n in steps.buckets)
     distribution.bucket_options.explicit_buckets.bounds.extend(STEP_SECONDS_BOUNDS)
-    distribution.bucket_counts.extend(steps.counts(STEP_SECONDS_BOUNDS, upper_inclusive=False))
+    distribution.bucket_counts.extend(value.counts)
 
 
 def build_requests(project: str, batch: Batch, time_ns: int, since_ns: int) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from recorders.analysis.summary import CUSTOM, StepTimes
 from recorders.base import Update
 from recorders.job.model import DEFAULT_ROLE, Job
 from recorders.labels import Names, label_value
-from recorders.metrics import CATALOGUE, STEP_SECONDS, Labels, Sample
+from recorders.metrics import CATALOGUE, STEP_SECONDS, Labels, Sample, StepHistogram
 
 WORKLOAD_PREFIX = "compute.googleapis.com/workload/"
 HEARTBEAT_TYPE = "compute.googleapis.com/workload_process/heartbeat"
@@ -56,12 +56,19 @@ class Place:
         return replace(self, **{key: getattr(self, key) or found[key] for key in found})
 
 
+class Distribution(NamedTuple):
+    """Step times, and how many are in each bucket of `STEP_SECONDS_BOUNDS`."""
+
+    steps: StepTimes
+    counts: Sequence[int]
+
+
 class Series(NamedTuple):
     """One series' next value. The value's type is the metric's: a DOUBLE is always a float."""
 
     type: str
     labels: Labels
-    value: bool | int | float | StepTimes
+    value: bool | int | float | Distribution
     unit: str = ""
     description: str = ""
 
@@ -174,6 +181,7 @@ class CustomMetrics:
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
         self._names = Names("gcp", reserved=OWN_LABELS)
+        self._histogram = StepHistogram(upper_inclusive=False)
         self._categories: dict[str, Series] = {}
         #: Cleared when the project's metrics have no room for more label keys.
         self.with_metadata = True
@@ -214,5 +222,6 @@ class CustomMetrics:
         everything = list(found.values())
         if (steps := update.summary.process_step_time).count:
             kind = CUSTOM_PREFIX + STEP_SECONDS.name
-            everything.append(Series(kind, {}, steps, STEP_SECONDS.unit, STEP_SECONDS.meaning))
+            value = Distribution(steps, self._histogram.read(update.summary))
+            everything.append(Series(kind, {}, value, STEP_SECONDS.unit, STEP_SECONDS.meaning))
         return everything
