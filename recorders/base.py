@@ -30,6 +30,8 @@ class Update:
     deadline: float | None = None
     #: `count("refused_points", 3)` adds to the summary's counter `<recorder>.refused_points`.
     count: Callable[[str, int], None] = field(default=_discard, repr=False, compare=False)
+    #: `DIR/RUN`, which may be a URL. A recorder may keep files of its own in a directory inside it.
+    run_dir: str = ""
 
 
 class Recorder(abc.ABC):

@@ -40,6 +40,8 @@ class Config:
     handle_sigterm: bool = False
     #: Save fatal signals' stacks even if faulthandler already writes them elsewhere.
     take_faulthandler: bool = False
+    #: The time between drains of the ring, and between syncs of the journal.
+    drain_seconds: float = 1.0
     #: How many events the ring holds; rounded up to a power of two. Each takes 32 bytes.
     ring_events: int = 131072
     ring_dir: str = "/dev/shm"

@@ -42,11 +42,12 @@ class Event(enum.Enum):
     START_CALL = 24
     END_CALL = 25
 
-    #: The pump's sign of life. Some carry bookkeeping in their details.
+    #: The pump's sign of life, about once a second. Some carry bookkeeping in their details.
     HEARTBEAT = 32
     #: Values logged away from a step's end: `record(Event.VALUES, step, accuracy=0.9)`.
     VALUES = 33
-    #: A section timed elsewhere, such as on a device. Takes a step, `name=` and `seconds=`.
+    #: A section timed elsewhere, such as on a device. Takes a step, `name=` and `seconds=`,
+    #: which its entry has among the details.
     SECTION_TIME = 34
     #: An exception. Details: `type`, `message`, `place`, `traceback`, `fatal`, and where known
     #: `phase`, `actor` and `endpoint`.
@@ -60,6 +61,8 @@ class Event(enum.Enum):
     RECOVERY = 38
     #: Events were lost just before this instant. Details: `events`.
     GAP = 39
+    #: The process was started, as `recorders run` saw it.
+    LAUNCH = 40
 
     # Enum's own hash is a Python function, which would double the cost of `record()`.
     __hash__ = object.__hash__

@@ -1,0 +1,382 @@
+"""Gives every instant of one process to exactly one step or phase, or to neither.
+
+It only measures. What was wasted, stalled or start-up depends on later events and on other
+attempts, so the ledger decides that. The handlers run once an event: mind their cost.
+"""
+
+from __future__ import annotations
+
+from recorders.analysis import histogram, stalls
+from recorders.analysis.rules import Limits
+from recorders.analysis.state import (
+    BETWEEN,
+    OTHER,
+    RECENT,
+    STEP,
+    AttemptState,
+    Label,
+    Mark,
+    Position,
+    Span,
+    State,
+    Stretch,
+    Suspect,
+)
+from recorders.analysis.summary import CUSTOM
+from recorders.records import NO_STEP
+
+#: Open phases or sections on one thread. Deeper ones are starts whose ends never come.
+MAX_DEPTH = 64
+RESTORE = "checkpoint_restore"
+
+
+class Clockwork:
+    """Attempts, steps and phases. Each handler takes a time, an argument, a label and a thread."""
+
+    def __init__(self, limits: Limits, state: State) -> None:
+        self.limits, self.state = limits, state
+        for label in state.labels.values():
+            label.floor = stalls.floor(limits, label.name)
+        state.fixed = state.fixed or [Span(self.label(name), 0) for name in (STEP, OTHER, BETWEEN)]
+        self._step, self._other, self._between = state.fixed
+        self.steps = self._step.label
+        #: Since the last seal: each row whose step is not one more than the last, and that step.
+        self.jumps: list[tuple[int, int]] = []
+        self._phases = state.open_phases.setdefault(state.thread, [])
+        self._sections = state.open_sections.setdefault(state.thread, [])
+        self.attempt = state.attempts[-1] if state.attempts and not state.attempts[-1].end else None
+        self._in_first_step = bool(
+            self.attempt and state.stepping and not self.attempt.first_step_end
+        )
+        self._top = self._innermost()
+
+    def label(self, name: str) -> Label:
+        if name not in self.state.labels:
+            self.state.labels[name] = Label(name, floor=stalls.floor(self.limits, name))
+        return self.state.labels[name]
+
+    def count(self, name: str, amount: int = 1) -> None:
+        self.state.counters[name] = self.state.counters.get(name, 0) + amount
+
+    # Reading. None of these changes anything, and `time` is at or after `state.last`.
+
+    def rows(self) -> int:
+        return self.steps.count + len(self.steps.owns)
+
+    def mark(self, time: int) -> Mark:
+        totals = {
+            name: label.total + sum(label.owns)
+            for name, label in self.state.labels.items()
+            if label.total or label.owns
+        }
+        for span in (*self.state.fixed, *self._phases):
+            if own := self._own(span, time):
+                totals[span.label.name] = totals.get(span.label.name, 0) + own
+        return Mark(time, self.rows(), totals)
+
+    def unfinished(self, time: int) -> int | None:
+        """The own time of the open step, if there is one."""
+        return self._own(self._step, time) if self.state.stepping else None
+
+    def position(self, time: int) -> Position:
+        spans = [*self._sections, *([] if self._top is self._other else [self._top])]
+        span = max(spans, key=lambda span: span.start, default=None)
+        step = self.attempt.last_step if self.attempt else None
+        if span is None:
+            return Position(step, OTHER, self.state.last)
+        return Position(step, stalls.phase_name(span.label.name), span.start)
+
+    def open_spans(self, time: int) -> list[Suspect]:
+        """Whatever is open on the training thread, however short, with the innermost last."""
+        spans = [*([self._step] if self.state.stepping else []), *self._phases]
+        if spans or not self.attempt or self.state.gap_start is not None:
+            return [self._suspect(span, self._own(span, time), time, True) for span in spans]
+        idle = Span(self._other.label, self.state.last)
+        return [self._suspect(idle, time - idle.start, time, True)]
+
+    def early(self, attempt: AttemptState) -> list[int]:
+        """The own times of the steps that came right after the attempt's first."""
+        if not attempt.first_step_end or len(attempt.early) >= RECENT:
+            return attempt.early
+        start = attempt.first_step_end.rows + len(attempt.early) - self.steps.count
+        end = (attempt.end.rows if attempt.end else self.rows()) - self.steps.count
+        fresh = self.steps.owns[max(0, start) : max(0, min(end, start + RECENT))]
+        return (attempt.early + fresh)[:RECENT]
+
+    def _own(self, span: Span, time: int) -> int:
+        return span.own + (time - self.state.last if span is self._top else 0)
+
+    def _innermost(self) -> Span:
+        if not self.attempt:
+            return self._between
+        if self._phases:
+            return self._phases[-1]
+        return self._step if self.state.stepping else self._other
+
+    def _suspect(self, span: Span, own: int, time: int, still_open: bool) -> Suspect:
+        label, earlier = span.label, span.label.samples()
+        if len(earlier) >= stalls.ENOUGH_SAMPLES:
+            earlier = [histogram.median(earlier)] * stalls.ENOUGH_SAMPLES
+        total = label.total + sum(label.owns) + own
+        first = span is self._step and self._in_first_step
+        step = self.attempt.last_step if self.attempt else None
+        step = NO_STEP if step is None else step
+        return Suspect(label.name, span.start, time, own, total, step, first, earlier, still_open)
+
+    def _keep(self, suspect: Suspect) -> None:
+        """Keeps it unless this process's own samples already clear it."""
+        if len(suspect.earlier) < stalls.ENOUGH_SAMPLES or suspect.first_step:
+            bar = 0 if suspect.first_step else stalls.floor(self.limits, suspect.label)
+        else:
+            bar = stalls.limit(self.limits, suspect.label, suspect.earlier, False)
+        if self.attempt and suspect.own > bar:
+            self.attempt.suspects.append(suspect)
+
+    # Attempts.
+
+    def advance(self, time: int) -> int:
+        """Charges the time since the last change. An earlier time counts as that one."""
+        state = self.state
+        if time <= state.last:
+            return state.last
+        if self._top is self._other and time - state.last > self._other.label.floor:
+            for suspect in self.open_spans(time):
+                self._keep(suspect._replace(open=False))
+        self._top.own += time - state.last
+        state.last = time
+        return time
+
+    def begin(self, time: int, thread: int) -> AttemptState:
+        state = self.state
+        if not state.attempts:
+            state.last = time
+        state.progress = time = self.advance(time)
+        self._adopt_thread(thread, time)
+        self.attempt = AttemptState(self.mark(time))
+        state.attempts.append(self.attempt)
+        state.irregular, state.restore, self._top = True, None, self._innermost()
+        return self.attempt
+
+    def start_job(self, time: int, arg: int, label: object, thread: int) -> None:
+        if self.attempt and self.attempt.verdict == "failed":
+            self.end_job(max(self.state.alive, self.state.last), arg, label, thread)
+        attempt = self.attempt or self.begin(time, thread)
+        if attempt.announced:
+            self.count("repeated_events")
+        attempt.announced = True
+        self.state.alive = max(self.state.alive, time)
+
+    def end_job(self, time: int, arg: int, label: object, thread: int) -> None:
+        state, attempt = self.state, self.attempt
+        if not attempt:
+            self.count("repeated_events" if state.attempts else "unpaired_events")
+            return
+        time = self.advance(time)
+        attempt.position = self.position(time)
+        if state.stepping and not attempt.verdict:
+            self._finish_step(time)
+        attempt.progress, attempt.unfinished = state.progress, self.unfinished(time)
+        self._end_gap(time)
+        self._abandon(time)
+        attempt.end, self.attempt = self.mark(time), None
+        self._top = self._between
+
+    def gap(self, time: int, lost: int, label: object, thread: int) -> None:
+        """Nothing is known of the time since the last record, so it goes to no step or phase."""
+        state = self.state
+        state.lost += max(0, lost)
+        if self.attempt:
+            start = self.advance(state.alive)
+            if state.stepping and self._step.own:
+                self._finish_step(start)
+            self._abandon(start)
+            state.gap_start = start if state.gap_start is None else state.gap_start
+            state.irregular, self._top = True, self._other
+            self.advance(time)
+
+    def _end_gap(self, time: int) -> None:
+        if self.state.gap_start is not None:
+            self.state.unaccounted += time - self.state.gap_start
+            self.state.gap_start = None
+
+    def _abandon(self, time: int) -> None:
+        """Ends what is open without making samples of it."""
+        for suspect in self.open_spans(time):
+            self._keep(suspect)
+        for span in (self._step, *self._phases):
+            span.label.total += span.own
+            span.own = 0
+        self.state.stepping = self._in_first_step = False
+        for spans in (*self.state.open_phases.values(), *self.state.open_sections.values()):
+            spans.clear()
+
+    def _adopt_thread(self, thread: int, time: int) -> None:
+        state = self.state
+        if thread == state.thread:
+            return
+        for span in self._phases:
+            span.label.total += span.own
+            span.start, span.own = time, 0
+        state.thread = thread
+        self._phases = state.open_phases.setdefault(thread, [])
+        self._sections = state.open_sections.setdefault(thread, [])
+
+    # Steps.
+
+    def start_step(self, time: int, step: int, label: object, thread: int) -> None:
+        state, span = self.state, self._step
+        elapsed = time - state.last
+        if (
+            step != state.step + 1
+            or thread != state.thread
+            or state.irregular
+            or self._phases
+            or self._sections
+            or not 0 <= elapsed <= self._top.label.floor
+        ):
+            time, step = self._prepare_step(time, step, thread)
+        else:
+            self._top.own += elapsed
+            if state.stepping:
+                self._finish_step(time)
+        state.last = state.progress = span.start = time
+        state.step = self.attempt.last_step = step  # type: ignore[union-attr]
+        state.stepping = True
+        self._top = span
+
+    def end_step(self, time: int, step: int, label: object, thread: int) -> None:
+        state = self.state
+        if not state.stepping:
+            self.unpaired(time, thread)
+            return
+        if time > state.last:
+            self._top.own += time - state.last
+            state.last = time
+        state.progress = state.last
+        self._finish_step(state.last)
+        if not self._phases:
+            self._top = self._other
+
+    def _finish_step(self, time: int) -> None:
+        span, label = self._step, self.steps
+        own = span.own
+        if own > label.floor or self._in_first_step:
+            self._keep(self._suspect(span, own, time, False))
+        label.owns.append(own)
+        span.own = 0
+        self.state.stepping = False
+        if self._in_first_step and self.attempt:
+            self.attempt.first_step_end, self._in_first_step = self.mark(time), False
+
+    def _prepare_step(self, time: int, step: int, thread: int) -> tuple[int, int]:
+        """Deals with everything but a step that simply follows the last."""
+        state = self.state
+        if self.attempt and self.attempt.verdict == "failed":
+            self.end_job(max(state.alive, state.last), step, None, thread)
+        attempt = self.attempt or self.begin(time, thread)
+        time = self.advance(time)
+        self._end_gap(time)
+        if state.stepping:
+            self._finish_step(time)
+        self._adopt_thread(thread, time)
+        while self._phases:
+            self.count("unclosed_phases")
+            self._finish_phase(self._phases.pop(), time)
+        self._sections.clear()
+
+        numbered = NO_STEP < step < -NO_STEP
+        if not numbered:
+            step = 0 if state.step == NO_STEP else state.step + 1
+        if attempt.first_step is None:
+            attempt.first_step, attempt.numbered = step, numbered
+            attempt.first_step_start, self._in_first_step = self.mark(time), True
+            attempt.stretches.append(self._stretch("attempt", step, time))
+        elif step <= state.step and state.restore is not None:
+            attempt.stretches.append(self._stretch("rollback", step, time))
+        elif step < state.step:
+            self.count("step_resets")
+            if attempt.stretches[-1].kind == "reset":
+                # Nothing before a reset can be wasted, so only the latest one matters.
+                attempt.stretches.pop()
+            attempt.stretches.append(self._stretch("reset", step, time))
+        elif step == state.step:
+            self.count("repeated_events")
+        if state.irregular or step != state.step + 1:
+            self.jumps.append((self.rows(), step))
+        state.irregular, state.restore = False, None
+        return time, step
+
+    def _stretch(self, kind: str, step: int, time: int) -> Stretch:
+        total = self.steps.total + sum(self.steps.owns)
+        rest = (self.rows(), total, time, self.state.step, self.state.restore or 0)
+        return Stretch(kind, step, *rest)  # type: ignore[arg-type]
+
+    # Phases.
+
+    def touch(self, time: int, thread: int) -> AttemptState | None:
+        """Notes a sign of life. Any event but a heartbeat begins the first attempt."""
+        if time > self.state.alive:
+            self.state.alive = time
+        return self.attempt if self.state.attempts else self.begin(time, thread)
+
+    def unpaired(self, time: int, thread: int) -> None:
+        self.touch(time, thread)
+        if self.state.gap_start is None:
+            self.count("unpaired_events")
+
+    def start_phase(self, time: int, arg: int, label: Label, thread: int) -> None:
+        state = self.state
+        if not (self.attempt or self.touch(time, thread)):
+            return
+        if label.name == RESTORE:
+            state.irregular, state.restore = True, state.restore or 0
+        phases = (
+            self._phases if thread == state.thread else state.open_phases.setdefault(thread, [])
+        )
+        if len(phases) >= MAX_DEPTH:
+            self.unpaired(time, thread)
+        elif phases is self._phases:
+            time = self.advance(time)
+            if state.gap_start is not None:
+                self._end_gap(time)
+            self._top = Span(label, time)
+            phases.append(self._top)
+        else:
+            self.touch(time, thread)
+            phases.append(Span(label, time))
+
+    def end_phase(self, time: int, arg: int, label: Label | None, thread: int) -> None:
+        """With no label, ends the innermost custom phase."""
+        phases = self._phases
+        if thread == self.state.thread and phases and phases[-1].label is label:
+            self._finish_phase_at(-1, time)
+            return
+        # A phase may end on another thread than it began on, as a callback of a background save.
+        for owner in (thread, *self.state.open_phases):
+            phases = self.state.open_phases.get(owner, [])
+            for index, span in reversed(list(enumerate(phases))):
+                name = span.label.name
+                if span.label is label or (label is None and name.startswith(CUSTOM)):
+                    if phases is self._phases:
+                        self._finish_phase_at(index, time)
+                    else:
+                        self.touch(time, thread)
+                        length = max(0, time - phases.pop(index).start)
+                        self.state.background[name] = self.state.background.get(name, 0) + length
+                    return
+        if self.attempt or not self.state.attempts:
+            self.unpaired(time, thread)
+
+    def _finish_phase_at(self, index: int, time: int) -> None:
+        time = self.advance(time)
+        self._finish_phase(self._phases.pop(index), time)
+        self._top = self._innermost()
+
+    def _finish_phase(self, span: Span, time: int) -> None:
+        label = span.label
+        if span.own > label.floor:
+            self._keep(self._suspect(span, span.own, time, False))
+        if label.name == RESTORE:
+            self.state.irregular, self.state.restore = True, (self.state.restore or 0) + span.own
+        label.owns.append(span.own)
+        label.rows.append(len(self.steps.owns))

@@ -1,0 +1,86 @@
+"""Turns time into accelerator-hours, money and throughput."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from recorders.analysis.accounts import Account
+from recorders.analysis.rules import Rates
+
+
+class Share(NamedTuple):
+    """One attempt's part of a period, with the downtime before it."""
+
+    account: Account
+    rates: Rates
+    nanoseconds: Mapping[str, int]
+    #: The finished rows that it covers, and how many of them were kept.
+    rows: range
+    kept_steps: int
+
+
+def accelerators(account: Account, rates: Rates) -> float:
+    per_rank = 1.0 if rates.accelerators_per_rank is None else rates.accelerators_per_rank
+    return account.timeline.job.world_size * per_rank
+
+
+def price_per_second(account: Account, rates: Rates) -> float | None:
+    if rates.price_per_accelerator_hour is not None:
+        return rates.price_per_accelerator_hour * accelerators(account, rates) / 3600
+    return None if rates.price_per_hour is None else rates.price_per_hour / 3600
+
+
+def accelerator_hours(shares: Sequence[Share], category: str | None = None) -> float:
+    return sum(
+        accelerators(share.account, share.rates) * amount / 3600e9
+        for share in shares
+        for name, amount in share.nanoseconds.items()
+        if category in (None, name)
+    )
+
+
+def cost(shares: Sequence[Share], categories: Sequence[str]) -> dict[str, float]:
+    """Empty unless every attempt has a price: a part of the bill would pass for the whole."""
+    money = dict.fromkeys(categories, 0.0)
+    for share in shares:
+        if (price := price_per_second(share.account, share.rates)) is None:
+            return {}
+        for name, amount in share.nanoseconds.items():
+            money[name] += price * amount / 1e9
+    return money if shares else {}
+
+
+def _per_step(share: Share, name: str) -> float | None:
+    """The mean of the values that the attempt's steps carried, else the configured amount."""
+    total, count = share.account.state.amounts.get(name, (0, 0))
+    found: float | None = total / count if count else getattr(share.rates, f"{name}_per_step")
+    if found is None and name == "flops" and share.rates.flops_per_token is not None:
+        tokens = _per_step(share, "tokens")
+        return None if tokens is None else tokens * share.rates.flops_per_token
+    return found
+
+
+def throughput(shares: Sequence[Share]) -> dict[str, float]:
+    """Only kept steps count. A figure is left out unless every attempt that kept one gives it."""
+    working = [share for share in shares if share.kept_steps]
+    if not working:
+        return {}
+    seconds: Counter[str] = Counter()
+    for share in shares:
+        seconds.update({"": share.nanoseconds.get("productive", 0)})
+        seconds.update({"effective_": sum(share.nanoseconds.values())})
+    peak = next((s.rates.peak_flops for s in reversed(shares) if s.rates.peak_flops), None)
+    result = {}
+    for name in ("tokens", "samples", "flops"):
+        amounts = [_per_step(share, name) for share in working]
+        if None in amounts:
+            continue
+        work = sum((a or 0) * s.kept_steps for a, s in zip(amounts, working, strict=True))
+        for prefix, category in (("", "productive"), ("effective_", None)):
+            if name != "flops" and seconds[prefix]:
+                result[f"{prefix}{name}_per_second"] = work / (seconds[prefix] / 1e9)
+            elif name == "flops" and peak and (hours := accelerator_hours(shares, category)):
+                result[f"{prefix}mfu"] = work / (peak * hours * 3600)
+    return result

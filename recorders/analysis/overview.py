@@ -1,0 +1,82 @@
+"""The whole summary of a run from its processes' timelines, the same live and offline."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from recorders.analysis import ledger, problems
+from recorders.analysis.accounts import Books, judge
+from recorders.analysis.advice import advise
+from recorders.analysis.diagnosis import diagnose
+from recorders.analysis.summary import Summary
+from recorders.analysis.timeline import Timeline
+from recorders.job.model import Job
+
+#: A role and a rank.
+Rank = tuple[str, int]
+_MAX_WARNINGS = 20
+
+
+def leader_of(timelines: Sequence[Timeline]) -> Job:
+    """The latest process of the rank that owns goodput, or of the lowest rank there is."""
+
+    def start(timeline: Timeline) -> int:
+        return timeline.header.start_ns + timeline.header.offset_ns
+
+    first = min(
+        timelines,
+        key=lambda t: (not t.state.attempts, not t.job.leader, t.job.rank, start(t), t.job.role),
+    ).job
+    same = [t for t in timelines if (t.job.role, t.job.rank) == (first.role, first.rank)]
+    return max(same, key=start).job
+
+
+def judge_ranks(
+    timelines: Sequence[Timeline], leader: Job, earlier_runs: int = 0
+) -> dict[Rank, Books]:
+    """Every rank's attempts in the leader's run."""
+    groups: defaultdict[Rank, list[Timeline]] = defaultdict(list)
+    for timeline in timelines:
+        groups[timeline.job.role, timeline.job.rank].append(timeline)
+    own = judge(groups.pop((leader.role, leader.rank), []), earlier_runs)
+    ranks = {(leader.role, leader.rank): own}
+    for rank, group in sorted(groups.items()):
+        ranks[rank] = judge(group, within=own.period)
+    return ranks
+
+
+def overview(
+    timelines: Sequence[Timeline],
+    leader: Job,
+    *,
+    ranks: Mapping[Rank, Books] | None = None,
+    since: int | None = None,
+    until: int | None = None,
+    rates: Mapping[str, float] | None = None,
+) -> Summary:
+    """`since` and `until` are epoch nanoseconds. `ranks` saves judging them again."""
+    ranks = ranks or judge_ranks(timelines, leader)
+    books = ranks[leader.role, leader.rank]
+    summary = ledger.summarize(leader, books, since=since, until=until, rates=rates)
+
+    def processes(*of: Books) -> list[Timeline]:
+        return list(dict.fromkeys(a.timeline for found in of for a in found.accounts))
+
+    counters = problems.counters(processes(*ranks.values()) or timelines)
+    findings, notes = diagnose(ranks, (leader.role, leader.rank))
+    if (since is not None or until is not None) and summary.start and summary.end:
+        start, end = summary.start, summary.end
+        findings = [f for f in findings if f.time is None or start - f.seconds <= f.time <= end]
+    warnings = list(dict.fromkeys(w for found in ranks.values() for w in found.warnings))
+    if len(warnings) > _MAX_WARNINGS:
+        warnings[_MAX_WARNINGS:] = [f"And {len(warnings) - _MAX_WARNINGS} more like these."]
+    summary = replace(
+        summary,
+        whole_run=books.settled,
+        findings=tuple(findings),
+        counters=counters,
+        warnings=(*warnings, *problems.warnings(counters, processes(books)), *notes),
+    )
+    return replace(summary, advice=tuple(advise(summary)))

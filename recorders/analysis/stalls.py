@@ -1,0 +1,48 @@
+"""The rule for stalls. The ledger and the watchdog both apply it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from recorders.analysis.histogram import median
+from recorders.analysis.rules import Limits
+from recorders.analysis.state import OTHER
+from recorders.analysis.summary import CUSTOM
+
+ENOUGH_SAMPLES = 5
+_TIMES_TYPICAL = 10
+_TIMES_PATIENCE = 30
+
+
+def phase_name(label: str) -> str:
+    return label.removeprefix(CUSTOM)
+
+
+def _set_limit(limits: Limits, label: str) -> int | None:
+    seconds = limits.stall_limits.get(label, limits.stall_limits.get(phase_name(label)))
+    return None if seconds is None else round(seconds * 1e9)
+
+
+def floor(limits: Limits, label: str) -> int:
+    """The lowest limit that the label can have, whatever its samples."""
+    found = _set_limit(limits, label)
+    if found is not None:
+        return found
+    patience = round(limits.stall_after_seconds * 1e9)
+    # Unlabelled time has no typical length: it may be anything that the loop does not mark.
+    return patience * _TIMES_PATIENCE if label == OTHER else patience
+
+
+def limit(limits: Limits, label: str, earlier: Sequence[int], first_step: bool) -> int:
+    """The own time, in nanoseconds, beyond which a step or phase has stalled."""
+    lowest, patience = floor(limits, label), round(limits.stall_after_seconds * 1e9)
+    if first_step:
+        found = _set_limit(limits, "first_step")
+        if found is not None:
+            return found
+    elif label == OTHER or _set_limit(limits, label) is not None:
+        return lowest
+    if len(earlier) < ENOUGH_SAMPLES:
+        return max(lowest, patience * _TIMES_PATIENCE)
+    usual = max(lowest, _TIMES_TYPICAL * median(earlier))
+    return max(usual, patience * _TIMES_PATIENCE) if first_step else usual

@@ -1,0 +1,80 @@
+"""What this machine knows of its clocks and processes."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+
+#: `recorders run` sets it to its own pid and the `time.monotonic_ns()` of the launch.
+LAUNCH_VARIABLE = "RECORDERS_LAUNCH"
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def _namespace(kind: str) -> str:
+    try:
+        return str(os.stat(f"/proc/self/ns/{kind}").st_ino)
+    except OSError:
+        return ""
+
+
+def clock() -> str:
+    """Names this machine's monotonic clock, or is empty if it cannot be told from others'."""
+    boot = _read("/proc/sys/kernel/random/boot_id")
+    return boot and f"{boot}/{_namespace('time')}/{os.uname().nodename}"
+
+
+def offset_ns() -> int:
+    """What turns the monotonic clock into epoch nanoseconds, now."""
+    # The thread may be suspended between two readings, so take the closest of a few pairs.
+    readings = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(3)]
+    before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
+    return wall - (before + after) // 2
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields after the command's name: the state is first, the start time twentieth."""
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def birth(pid: int) -> str:
+    stat = _stat(pid)
+    return f"{_namespace('pid')}/{stat[19]}" if stat else ""
+
+
+def process_state(pid: int, born: str) -> str | None:
+    """For a process of this machine: `alive`, `stopped`, `dead`, or None if it cannot be seen."""
+    if not born or born.partition("/")[0] != _namespace("pid"):
+        return None
+    if not (stat := _stat(pid)):
+        try:
+            os.kill(pid, 0)  # /proc may hide other users' processes.
+        except PermissionError:
+            return None
+        except (OSError, OverflowError):
+            pass
+        return "dead"
+    if stat[0] in "ZX" or stat[19] != born.partition("/")[2]:
+        return "dead"
+    return "stopped" if stat[0] in "Tt" else "alive"
+
+
+def launch_time(environ: Mapping[str, str]) -> int | None:
+    """Under `recorders run`, when this process began, on the monotonic clock."""
+    wrapper, _, launched = environ.get(LAUNCH_VARIABLE, "").partition(":")
+    if not (wrapper.isdecimal() and launched.isdecimal()):
+        return None
+    if int(wrapper) == os.getppid():
+        return min(int(launched), time.monotonic_ns())
+    # A launcher stands in between, and may have started this worker much later.
+    if not (stat := _stat(os.getpid())):
+        return None
+    started = int(stat[19]) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.monotonic_ns() - max(0, time.clock_gettime_ns(time.CLOCK_BOOTTIME) - started)

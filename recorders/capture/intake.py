@@ -1,0 +1,261 @@
+"""The training thread's side of the ring. Nothing here raises, locks or does I/O.
+
+`record` is the library's hot path. It reads module globals because they are the cheapest names
+there are, and claims a slot with `for`, which, unlike a call, gives Python no chance to switch
+threads or run a signal handler before the slot is written.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import operator
+import struct
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from time import monotonic_ns
+from typing import Any
+
+from recorders import records
+from recorders.capture.ring import SLOT, Buffer, Ring
+from recorders.capture.values import LateValues, number_or_none
+from recorders.events import Event
+from recorders.records import NAME_KINDS, NAME_SHIFT, NO_STEP, THREAD_SHIFT, Names
+
+_pack = SLOT.pack_into
+# Before `attach` there are no positions, so nothing is written.
+_positions: Iterable[int] = ()
+_buffer: Buffer = bytearray()
+_mask = 0
+#: Its `tags` maps an event that needs no further thought to its tag on this thread.
+_local = threading.local()
+_intake: Intake | None = None
+
+_OURS_ALONE = frozenset({*records.WITH_NOTES, Event.GAP, Event.START_CALL, Event.END_CALL})
+_CAREFUL = frozenset({*_OURS_ALONE, *NAME_KINDS, Event.START_JOB, Event.END_JOB})
+_MAX_NOTES = 256
+_MAX_VALUES = 512
+
+
+def record(event: Event | enum.Enum | str, step: Any = None, **values: Any) -> None:
+    """Records that an event happened now. Does nothing before `initialize`, and never raises.
+
+    `step` is converted at once. Numbers among `values` are kept with the event; tensors are read
+    later, on another thread. It is safe on any thread and in signal handlers.
+    """
+    if not values and (type(step) is int or step is None):
+        try:
+            tag = _local.tags[event]
+        except Exception:
+            pass
+        else:
+            time = monotonic_ns()
+            for position in _positions:
+                try:
+                    _pack(
+                        _buffer,
+                        position & _mask,
+                        time,
+                        NO_STEP if step is None else step,
+                        tag,
+                        position,
+                    )
+                except struct.error:
+                    _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
+                    count("bad_events")
+                break
+            return
+    if _intake:
+        _intake.record(monotonic_ns(), event, step, values)
+
+
+def record_at(
+    monotonic_ns: int,
+    event: Event | enum.Enum | str,
+    step: Any = None,
+    *,
+    on_thread: int | None = None,
+    **values: Any,
+) -> None:
+    """Like `record`, for an event that happened at an earlier `time.monotonic_ns()`.
+
+    It cannot go before the training thread's previous step or phase event, and is then counted
+    from there. `on_thread`, a `threading.get_ident()`, records it for another thread.
+    """
+    if _intake:
+        _intake.record(monotonic_ns, event, step, values, on_thread)
+
+
+def mark(key: object, event: Event, name: str | None) -> None:
+    """Records the start or end of a phase or section. `key` stands for the other two."""
+    try:
+        tag = _local.tags[key]
+    except (AttributeError, KeyError):
+        if not _intake:
+            return
+        tag = _intake.tag(event, name, key)
+    time = monotonic_ns()
+    for position in _positions:
+        _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
+        break
+
+
+def count(name: str) -> None:
+    if _intake:
+        _intake.counts[name] += 1
+
+
+def current() -> Intake | None:
+    return _intake
+
+
+def attach(intake: Intake | None) -> None:
+    """Sends events to that intake, or nowhere."""
+    global _positions, _buffer, _mask, _local, _intake
+    _positions, _intake, _local = (), None, threading.local()
+    if intake:
+        _buffer, _mask = intake.ring.buffer, intake.ring.size - 1
+        _local, _intake, _positions = intake.local, intake, intake.positions
+    else:
+        _buffer = bytearray()
+
+
+class Intake:
+    """Writes whatever is not a plain event: values, names, notes, and anything odd."""
+
+    def __init__(self, ring: Ring, wake: Callable[[None], object]) -> None:
+        self.ring, self.wake = ring, wake
+        self.positions = ring.positions(wake)
+        self.local = threading.local()
+        self.counts: Counter[str] = Counter()
+        self.late = LateValues(self.counts)
+        #: For the pump to take.
+        self.fresh_names: deque[tuple[int, str]] = deque()
+        self.notes: dict[int, Mapping[str, Any]] = {}
+        #: Called before `START_JOB` or `END_JOB` is written.
+        self.on_job_event: Callable[[Event], object] = lambda event: None
+        self._names = Names(self._announce, lambda kind: self.counts.update(["dropped_names"]))
+        self._threads: dict[int, int] = {}
+        self._thread_numbers, self._note_numbers = itertools.count(), itertools.count(1)
+
+    def _announce(self, number: int, name: str) -> None:
+        self.ring.put_name(number, name)
+        self.fresh_names.append((number, name))
+
+    def _thread(self, ident: int | None = None) -> int:
+        ident = threading.get_ident() if ident is None else ident
+        if ident not in self._threads:
+            number = min(next(self._thread_numbers), records.THREAD_MASK)
+            self._threads.setdefault(ident, number << THREAD_SHIFT)
+        return self._threads[ident]
+
+    def tag(self, event: Event, name: str | None, key: object = None) -> int:
+        """The tag on this thread, which is remembered under `key`."""
+        dropped = self.counts["dropped_names"]
+        tag = event.value | self._thread()
+        if name is not None:
+            tag |= self._names.number(NAME_KINDS[event], name) << NAME_SHIFT
+        if key is not None and dropped == self.counts["dropped_names"]:
+            vars(self.local).setdefault("tags", {})[key] = tag
+        return tag
+
+    def write(self, time: int, arg: int, tag: int) -> int:
+        """Returns the record's sequence number."""
+        buffer, mask = self.ring.buffer, self.ring.size - 1
+        for position in self.positions:
+            _pack(buffer, position & mask, time, arg, tag, position)
+            break
+        return position // SLOT.size - 1
+
+    def note(self, event: Event, details: Mapping[str, Any]) -> None:
+        """Records an event with details, which must be JSON values."""
+        number = next(self._note_numbers)
+        self.ring.put_note(number, details)
+        self.notes[number] = details
+        self.notes.pop(number - _MAX_NOTES, None)
+        self.write(monotonic_ns(), number, self.tag(event, None) | records.NOTED)
+        if event is not Event.HEARTBEAT:
+            self.wake(None)
+
+    def record(
+        self, time: int, given: Any, step: Any, values: dict[str, Any], ident: int | None = None
+    ) -> None:
+        try:
+            event = given if type(given) is Event else Event[getattr(given, "name", given).upper()]
+            if event in _OURS_ALONE and event is not Event.HEARTBEAT:
+                raise KeyError(event)
+            time = min(max(0, operator.index(time)), monotonic_ns())
+            if event in _CAREFUL or ident is not None:
+                name = None
+                if event in NAME_KINDS:
+                    name = values.pop("name", None)
+                    name = values.pop("custom_badput_event_type", name)
+                    name = name if name is None else str(getattr(name, "name", name))
+                tag = self.tag(event, name) & (1 << THREAD_SHIFT) - 1 | self._thread(ident)
+            else:
+                tags = getattr(self.local, "tags", ())
+                tag = tags[event] if event in tags else self.tag(event, None, event)  # type: ignore[call-overload]
+            job_event = event is Event.START_JOB or event is Event.END_JOB
+            if job_event:
+                self.on_job_event(event)
+            if type(step) is not int or not NO_STEP < step < -NO_STEP:
+                step = self._step(step)
+            if values:
+                self._write_with_values(time, step, tag, values)
+            else:
+                self.write(time, step, tag)
+            if job_event:
+                self.wake(None)
+        except Exception:
+            self.counts["bad_events"] += 1
+
+    def _step(self, step: Any) -> int:
+        if step is None:
+            return NO_STEP
+        try:
+            try:
+                number = operator.index(step)
+            except TypeError:
+                number = int(step)
+                number = number if number == float(step) else NO_STEP
+            if NO_STEP < number < -NO_STEP:
+                return number
+        except Exception:
+            pass
+        self.counts["bad_events"] += 1
+        return NO_STEP
+
+    def _write_with_values(self, time: int, step: int, tag: int, values: dict[str, Any]) -> None:
+        thread = tag >> THREAD_SHIFT
+        args, tags = [], []
+        if tag & records.CODE_MASK == Event.SECTION_TIME.value:
+            args.append(min(max(0, round(float(values.pop("seconds")) * 1e9)), -NO_STEP))
+            tags.append(records.LENGTH)
+        for name, value in values.items():
+            if not (number := self._names.number("value", name)):
+                continue
+            if (
+                type(value) is not float
+                and (value := self._number(value, time, thread, step, name)) is None
+            ):
+                continue
+            args.append(records.float_bits(value))
+            tags.append(records.VALUE | number << NAME_SHIFT | thread << THREAD_SHIFT)
+        room = min(_MAX_VALUES, self.ring.size // SLOT.size // 4)
+        if len(args) > room:
+            self.counts["dropped_values"] += len(args) - room
+            del args[room:], tags[room:]
+        args.append(step)
+        tags.append(tag)
+        # One call into C claims and writes all the slots, so nothing can come between them.
+        offsets, marks = itertools.tee(itertools.islice(self.positions, len(args)))
+        offsets = map((self.ring.size - 1).__and__, offsets)
+        buffer, times = itertools.repeat(self.ring.buffer), itertools.repeat(time)
+        deque(map(_pack, buffer, offsets, times, args, tags, marks), 0)
+
+    def _number(self, value: Any, time: int, thread: int, step: int, name: str) -> float | None:
+        number = number_or_none(value)
+        if number is None:
+            self.late.add((time, thread, step, records.clip(name)), value)
+        return number

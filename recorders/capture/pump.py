@@ -1,0 +1,288 @@
+"""The background thread that empties the ring into the journal, the ledger and the recorders."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from recorders import records
+from recorders.analysis import problems
+from recorders.analysis.overview import overview
+from recorders.analysis.summary import Summary
+from recorders.analysis.timeline import Header
+from recorders.capture import host
+from recorders.capture.history import History
+from recorders.capture.intake import Intake
+from recorders.capture.scribe import Scribe
+from recorders.capture.stacks import THREAD_PREFIX, Dumper
+from recorders.capture.troubles import Troubles
+from recorders.capture.watchdog import ABORT_STATUS, Watchdog
+from recorders.capture.workers import Worker
+from recorders.config import Config
+from recorders.events import Event
+from recorders.journal.writer import Framer
+from recorders.records import NO_STEP, RECORD, Batch
+
+_log = logging.getLogger("recorders")
+_BATCH_RECORDS = 16384
+#: In a burst the ring is emptied ahead of the ledger, into at most this many batches: 12 MB.
+_BURST_BATCHES = 32
+_HOLE_SECONDS = 2.0
+_HISTORY_SECONDS = 2.0
+_VALUE_SECONDS = 0.2
+_CLOCK_JUMP_NS = 10**9
+#: Counters that are worth a line in the training output, once each.
+_LOGGED = ("lost_events", "dropped_names", "dropped_values", "bad_events", "step_resets")
+
+
+class Pump:
+    def __init__(
+        self,
+        config: Config,
+        header: Header,
+        intake: Intake,
+        wakes: queue.SimpleQueue[None],
+        scribe: Scribe,
+        history: History,
+        workers: Sequence[Worker],
+        dumper: Dumper,
+        release: Callable[[bool], object],
+    ) -> None:
+        """Calls `release` last, with whether the journal has everything."""
+        self._config, self._intake, self._wakes = config, intake, wakes
+        self._scribe, self._history, self._workers = scribe, history, workers
+        self._dumper, self._release = dumper, release
+        self._framer = Framer(header)
+        self.timeline = self._framer.timeline
+        self._watchdog = Watchdog(config, self.timeline, intake)
+        self._lock = threading.RLock()
+        self._troubles = Troubles("The pump")
+        #: The next record to take, and our own last heartbeat: all before that has been claimed.
+        self._next = self._claimed = 0
+        self._stuck_since: float | None = None
+        self._started = self._beaten = time.monotonic()
+        self._status: dict[str, object] = {}
+        self._warned: set[str] = set()
+        self._news: object = None
+        self._deadline: float | None = None
+        self.thread = threading.Thread(target=self._serve, name=THREAD_PREFIX + "pump", daemon=True)
+
+    def stop(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._wakes.put(None)
+
+    def summary(self) -> Summary:
+        """Of everything recorded so far."""
+        with self._lock:
+            self._note_status()
+            self._drain()
+            return self._summary()
+
+    def stepped_since(self, monotonic_ns: int) -> bool:
+        if self._lock.acquire(timeout=1):
+            try:
+                self._drain()
+            finally:
+                self._lock.release()
+        return self.timeline.state.progress > monotonic_ns
+
+    def _serve(self) -> None:
+        limits = self._config.limits
+        soonest = min([limits.stall_after_seconds, *limits.stall_limits.values()])
+        pause = min(self._config.drain_seconds, max(0.05, soonest / 4))
+        while self._deadline is None and not self._watchdog.abort:
+            now = time.monotonic()
+            waits = [w.due - now for w in self._workers if w.due > now]
+            with contextlib.suppress(queue.Empty):
+                self._wakes.get(timeout=min([pause, *waits]))
+                while True:
+                    self._wakes.get_nowait()
+            if self._deadline is None:
+                self._guarded(self._tick)
+        if self._watchdog.abort:
+            self._deadline = time.monotonic() + self._config.shutdown_seconds
+        self._guarded(self._finish, lock=False)
+        if self._watchdog.abort:
+            os._exit(ABORT_STATUS)
+
+    def _guarded(self, action: Callable[[], None], lock: bool = True) -> None:
+        try:
+            with self._lock if lock else contextlib.nullcontext():
+                action()
+        except Exception as error:
+            self._intake.counts["internal_errors"] += 1
+            self._troubles.failed(error)
+
+    def _tick(self) -> None:
+        self._dumper.postpone()
+        if time.monotonic() - self._beaten >= 0.9 * self._config.drain_seconds:
+            self._heartbeat()
+        self._note_status()
+        now = time.monotonic_ns()
+        caught_up = self._drain(lambda: self._export(None))
+        if caught_up and self._watchdog.check(max(now, self.timeline.state.last)):
+            self._drain()
+            for worker in self._workers:
+                worker.due = 0.0
+        self._export(None)
+        self._warn()
+
+    def _heartbeat(self) -> None:
+        self._beaten = time.monotonic()
+        tag = self._intake.tag(Event.HEARTBEAT, None)
+        self._claimed = self._intake.write(time.monotonic_ns(), NO_STEP, tag)
+
+    def _note_status(self) -> None:
+        """Puts what only this process knows into its journal, whenever that changes."""
+        status: dict[str, object] = {}
+        if counts := +self._intake.counts.copy():
+            status["counters"] = dict(counts)
+        shift = host.offset_ns() - self.timeline.header.offset_ns
+        known = self.timeline.state.status.get("clock_shift_ns", 0)
+        if abs(shift - known) > _CLOCK_JUMP_NS:
+            status["clock_shift_ns"] = shift
+        if status and status != self._status:
+            self._status = status
+            self._intake.note(Event.HEARTBEAT, status)
+
+    def _warn(self) -> None:
+        for name, count in problems.counters([self.timeline]).items():
+            if name in _LOGGED and name not in self._warned:
+                self._warned.add(name)
+                _log.warning("%s", *problems.warnings({name: count}, [self.timeline]))
+
+    # The ring.
+
+    def _drain(self, between: Callable[[], object] = lambda: None) -> bool:
+        """Says whether it got everything. In a burst that does not end, it stops after a while."""
+        backlog: deque[Batch] = deque()
+        limit = time.monotonic() + self._config.drain_seconds
+        while True:
+            more = True
+            while (
+                more and len(backlog) < _BURST_BATCHES and (not backlog or time.monotonic() < limit)
+            ):
+                batch = self._take()
+                more = len(batch) > _BATCH_RECORDS // 2
+                if batch.records or batch.late:
+                    backlog.append(batch)
+            if backlog:
+                self._digest(backlog.popleft())
+            if not backlog:
+                return not more and self._stuck_since is None
+            between()
+
+    def _take(self) -> Batch:
+        intake = self._intake
+        first, data = intake.ring.take(self._next, _BATCH_RECORDS)
+        self._next = first + len(data) // RECORD.size
+        if data or self._next >= self._claimed:
+            self._stuck_since = None
+        elif self._stuck_since is None:
+            self._stuck_since = time.monotonic()
+        elif time.monotonic() - self._stuck_since > _HOLE_SECONDS or self._deadline:
+            intake.ring.give_up_on(first)
+            return self._take()
+        names = dict(intake.fresh_names.popleft() for _ in range(len(intake.fresh_names)))
+        notes = {}
+        if intake.notes:
+            for _, number, tag in RECORD.iter_unpack(data):
+                if tag & records.NOTED and number in intake.notes:
+                    notes[number] = intake.notes.pop(number, {})
+        if names and not data:
+            intake.fresh_names.extendleft(names.items())
+            names = {}
+        return Batch(first, data, names, notes, intake.late.collect(_VALUE_SECONDS))
+
+    def _digest(self, batch: Batch) -> None:
+        self._scribe.add(self._framer.add(batch), batch, self.timeline.state.next)
+        for worker in self._workers:
+            worker.offer(batch)
+
+    # The recorders.
+
+    def _summary(self) -> Summary:
+        timeline, earlier = self.timeline, self._history.timelines
+        # Records that wait to be digested may say that what looks open has long ended.
+        direct = timeline.state.next == self._next and self._stuck_since is None
+        timeline.observe(time.monotonic_ns(), direct=direct)
+        summary = overview([*(earlier or []), timeline], timeline.job)
+        if earlier is None or not timeline.state.attempts:
+            if earlier:
+                summary = overview([timeline], timeline.job)
+            return replace(summary, whole_run=False)
+        return summary
+
+    def _export(self, deadline: float | None) -> None:
+        now, state = time.monotonic(), self.timeline.state
+        if deadline is None:
+            if not state.attempts and now - self._started < self._config.drain_seconds * 10:
+                intervals = [worker.interval for worker in self._workers]
+                if now - self._started < min(intervals, default=0):
+                    return
+            if not self._history.tried.is_set() and now - self._started < _HISTORY_SECONDS:
+                return
+            verdict = state.attempts and (state.attempts[-1].verdict, state.attempts[-1].end)
+            news = (len(state.attempts), verdict, self._history.timelines is None)
+            if news != self._news:
+                self._news = news
+                for worker in self._workers:
+                    worker.due = 0.0
+        due = [worker for worker in self._workers if deadline is not None or worker.due <= now]
+        for worker in due:
+            worker.due = now + worker.interval
+        if due:
+            summary = self._summary()
+            for worker in due:
+                worker.deliver(summary, deadline)
+
+    def _finish(self) -> None:
+        assert self._deadline is not None
+        deadline = self._deadline
+
+        def share(part: float) -> float:
+            return max(0.0, deadline - time.monotonic()) * part
+
+        self._dumper.stop()
+        self._intake.late.finish(share(0.1))
+        self._history.tried.wait(share(0.3))
+        self._history.stop.set()
+        self._guarded(self._final_export)
+        # The journal gets the recorders' last failures, and a little time to write them.
+        end = deadline - min(0.25, share(0.1))
+        for worker in self._workers:
+            worker.thread.join(max(0.0, end - time.monotonic()))
+            if worker.thread.is_alive():
+                self._intake.counts[f"{worker.name}.unfinished_at_exit"] += 1
+                _log.warning("The recorder %s did not finish within shutdown_seconds.", worker.name)
+        with self._lock:
+            self._note_status()
+            self._drain()
+            self._scribe.add(self._framer.rollup(), None, self.timeline.state.next)
+        self._scribe.finish(deadline)
+        self._scribe.thread.join(share(0.95))
+        self._release(self._scribe.complete)
+        self._history.thread.join(min(0.1, share(0.5)))
+
+    def _final_export(self) -> None:
+        assert self._deadline is not None
+        while not self._drain() and time.monotonic() < self._deadline:
+            pass
+        self._intake.late.stop()
+        # A job that is still open ends here, with the outcome that is known by now.
+        if self.timeline.meter.clockwork.attempt:
+            self._claimed = self._intake.write(
+                time.monotonic_ns(), NO_STEP, self._intake.tag(Event.END_JOB, None)
+            )
+        self._note_status()
+        while not self._drain() and time.monotonic() < self._deadline:
+            pass
+        self._warn()
+        self._export(self._deadline - min(0.3, self._config.shutdown_seconds / 10))

@@ -1,0 +1,132 @@
+"""Writes the journal on a thread of its own, so that a stalled directory holds up nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+
+from recorders.analysis.timeline import Header
+from recorders.capture.ring import Ring
+from recorders.capture.stacks import THREAD_PREFIX
+from recorders.capture.troubles import Troubles
+from recorders.journal import format
+from recorders.journal.store import Appender, Store, Vanished
+from recorders.records import Batch
+
+#: What is held while the directory cannot be written. Beyond it the oldest goes, and readers see
+#: the gap by its sequence numbers.
+BACKLOG_BYTES = 16 << 20
+_RETRY_SECONDS = 1.0
+
+
+class Scribe:
+    def __init__(
+        self,
+        store: Store,
+        where: str,
+        header: Header,
+        ring: Ring,
+        counts: Counter[str],
+        *,
+        opened: Callable[[], object],
+        closed: Callable[[], object],
+    ) -> None:
+        """Calls `opened` and `closed` on its thread. They may block and raise OSError."""
+        self._store, self._header, self._ring, self._counts = store, header, ring, counts
+        self._opened, self._closed = opened, closed
+        self._file: Appender | None = None
+        self._lock = threading.Lock()
+        #: Frames, each with the sequence number that follows it.
+        self._backlog: deque[tuple[bytes, int]] = deque()
+        self._size = 0
+        self._names: dict[int, str] = {}
+        #: Set when frames that introduced names may not have reached the file.
+        self._names_missing = self._header_missing = False
+        self._deadline: float | None = None
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._troubles = Troubles(f"Writing the journal in {where}")
+        #: Set after the first try at opening the file.
+        self.tried = threading.Event()
+        #: Whether everything was written in the end.
+        self.complete = False
+        self.thread = threading.Thread(
+            target=self._serve, name=THREAD_PREFIX + "journal", daemon=True
+        )
+
+    def add(self, data: bytes, batch: Batch | None, reached: int) -> None:
+        with self._lock:
+            self._names.update(batch.names if batch else {})
+            idle = not self._backlog
+            self._backlog.append((data, reached))
+            self._size += len(data) + 100
+            while self._size > BACKLOG_BYTES and len(self._backlog) > 1:
+                self._size -= len(self._backlog.popleft()[0]) + 100
+                self._names_missing = True
+        if idle:
+            self._wake.put(None)
+
+    def finish(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._wake.put(None)
+
+    def _serve(self) -> None:
+        while True:
+            deadline = self._deadline
+            # At the end, once more: the first try may only find that the file was deleted.
+            written = self._try(deadline is not None) or (deadline is not None and self._try(True))
+            self.tried.set()
+            if deadline is not None:
+                break
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=None if written else _RETRY_SECONDS)
+        try:
+            if self._file:
+                self._file.close(deadline)
+            self.complete = written
+        except Exception as error:
+            self._troubles.failed(error)
+        with contextlib.suppress(OSError):
+            self._closed()
+
+    def _try(self, last: bool) -> bool:
+        try:
+            self._write(last)
+        except Exception as error:
+            if isinstance(error, Vanished) and self._file:
+                file, self._file = self._file, None
+                with contextlib.suppress(OSError):
+                    file.close(time.monotonic())
+            self._counts["journal_errors"] += 1
+            self._troubles.failed(error)
+            return False
+        self._troubles.succeeded()
+        return True
+
+    def _write(self, last: bool) -> None:
+        if not self._file:
+            self._file = self._store.appender(f"{format.stem_of(self._header)}.journal")
+            self._header_missing, self._names_missing = True, self._ring.saved > 0
+            with contextlib.suppress(OSError):
+                self._opened()
+        if last:
+            self._file.append(b"")
+        if self._header_missing:
+            self._file.append(format.encode_header(self._header))
+            self._header_missing = False
+        while self._backlog:
+            with self._lock:
+                frames = list(self._backlog)
+                names = dict(self._names) if self._names_missing else {}
+            data = [format.encode_batch(Batch(0, b"", names))] if names else []
+            self._file.append(b"".join(data + [frame for frame, _ in frames]))
+            self._ring.saved = frames[-1][1]
+            with self._lock:
+                written = {id(item) for item in frames}
+                if self._backlog and id(self._backlog[0]) in written and names:
+                    self._names_missing = False
+                while self._backlog and id(self._backlog[0]) in written:
+                    self._size -= len(self._backlog.popleft()[0]) + 100

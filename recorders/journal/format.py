@@ -1,0 +1,264 @@
+"""The bytes of a journal: checksummed frames that hold a header, batches and rollups.
+
+docs/journal.md describes the format. Every released version must stay readable.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import struct
+import zlib
+from array import array
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields
+from typing import Any, NamedTuple, TypeVar
+
+from recorders.analysis.meter import Note
+from recorders.analysis.rules import Limits, Rates
+from recorders.analysis.state import Mark
+from recorders.analysis.timeline import Header, Part, Rollup
+from recorders.errors import JournalError
+from recorders.job.model import Job
+from recorders.records import RECORD, Batch
+
+VERSION = 1
+#: Rollups are derived from the records. A reader ignores those of another version and replays the
+#: records, so raise this whenever the meter's state or its arithmetic changes.
+ROLLUP_VERSION = 1
+
+MAGIC = b"\xabRJ"
+HEADER, BATCH, ROLLUP = MAGIC + b"H", MAGIC + b"B", MAGIC + b"R"
+MAX_PAYLOAD = 16 << 20
+#: Kind, the payload's length and CRC-32, and the CRC-32 of those twelve bytes.
+_FRAME = struct.Struct("<4sIII")
+#: The first sequence number, and the length of the JSON before the records.
+_BATCH = struct.Struct("<qI")
+#: The version, the CRC-32 of the frames it stands for, and the lengths of the index and state.
+_ROLLUP = struct.Struct("<IIII")
+
+_FILE_NAME = re.compile(
+    r"(?P<stem>(?P<role>[\w-]+)\.(?P<rank>\d{1,18})\.(?P<id>(?P<offset>[0-9a-f]{1,16})-[0-9a-f]+))"
+    r"\.(?:(?P<sequence>\d{1,19})\.tail|journal|stacks)",
+    re.ASCII,
+)
+_T = TypeVar("_T")
+
+
+class Frame(NamedTuple):
+    kind: bytes
+    payload: bytes
+    start: int
+    end: int
+
+
+def frame(kind: bytes, payload: bytes) -> bytes:
+    front = _FRAME.pack(kind, len(payload), zlib.crc32(payload), 0)[:12]
+    return front + zlib.crc32(front).to_bytes(4, "little") + payload
+
+
+def frame_at(data: bytes, start: int) -> Frame | None:
+    """The frame that starts there, if it is whole and intact."""
+    if len(data) - start < _FRAME.size:
+        return None
+    kind, length, check, front_check = _FRAME.unpack_from(data, start)
+    end = start + _FRAME.size + length
+    if end > len(data) or zlib.crc32(data[start : start + 12]) != front_check:
+        return None
+    payload = data[end - length : end]
+    return Frame(kind, payload, start, end) if zlib.crc32(payload) == check else None
+
+
+def next_frame(data: bytes, start: int, kind: bytes = MAGIC) -> Frame | None:
+    """The first intact frame from there on, whatever lies before it."""
+    while (start := data.find(kind, start)) >= 0:
+        if found := frame_at(data, start):
+            return found
+        start += 1
+    return None
+
+
+def frames(data: bytes) -> Iterator[Frame]:
+    found = next_frame(data, 0)
+    while found:
+        yield found
+        found = next_frame(data, found.end)
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":"), default=str).encode()
+
+
+# File names.
+
+
+def new_id(offset_ns: int, suffix: str | None = None) -> str:
+    """The clock's offset is part of it, so that records outlive a damaged header."""
+    return f"{offset_ns % 2**64:x}-{suffix or os.urandom(6).hex()}"
+
+
+def prefix_of(job: Job) -> str:
+    """How the names of all files of this rank begin."""
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', job.role)[:40] or '_'}.{job.rank}."
+
+
+def stem_of(header: Header) -> str:
+    return prefix_of(header.job) + header.id
+
+
+def parse_name(name: str) -> re.Match[str] | None:
+    return _FILE_NAME.fullmatch(name)
+
+
+def header_from_name(name: str, run: str) -> Header:
+    """What a file's name alone says."""
+    parts = parse_name(name)
+    assert parts
+    rank, offset = int(parts["rank"]), int(parts["offset"], 16)
+    job = Job(run, rank, rank + 1, role=parts["role"], leader=rank == 0)
+    return Header(parts["id"], job, offset_ns=(offset + 2**63) % 2**64 - 2**63)
+
+
+# Payloads. Each decoder raises ValueError for one that is malformed.
+
+
+def encode_header(header: Header) -> bytes:
+    return frame(HEADER, _json({"format": VERSION, **asdict(header)}))
+
+
+def decode_header(payload: bytes, where: str) -> Header:
+    """Raises JournalError for a journal of a later version."""
+    data = _mapping(_load(payload))
+    if isinstance(version := data.get("format"), int) and version > VERSION:
+        raise JournalError(
+            f"{where} has journal format {version}, and this release reads formats up to "
+            f"{VERSION}. Upgrade recorders to read it."
+        )
+    limits = _build(Limits(), data.get("limits"))
+    if not all(map(_amount, [limits.stall_after_seconds, *limits.stall_limits.values()])):
+        raise ValueError("bad limits")
+    return _build(
+        Header("", Job("")),
+        data,
+        job=_build(Job(""), data.get("job")),
+        limits=limits,
+        rates=_build(Rates(), data.get("rates")),
+        window_seconds=tuple(x for x in _list(data.get("window_seconds")) if _amount(x)),
+    )
+
+
+def _load(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise ValueError("nested too deep") from None
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("not an object")
+    return value
+
+
+def _list(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError("not a list")
+    return value
+
+
+def _amount(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value < 1e30
+
+
+def _build(default: _T, data: Any, **given: Any) -> _T:
+    """A dataclass like `default`, from the keys that it knows, each of its default's type."""
+    values = {}
+    for item in fields(default):  # type: ignore[arg-type]
+        usual = getattr(default, item.name)
+        value = given.get(item.name, _mapping(data).get(item.name, usual))
+        value = tuple(value) if isinstance(value, list) else value
+        if usual is None or isinstance(usual, float):
+            fits = value is usual or _amount(value)
+        else:
+            fits = isinstance(value, type(usual)) and not (
+                type(value) is int and abs(value) > 2**63
+            )
+        if not fits:
+            raise ValueError(f"bad {item.name}")
+        values[item.name] = value
+    return type(default)(**values)
+
+
+def encode_batch(batch: Batch) -> bytes:
+    extras = {"names": batch.names, "notes": batch.notes, "late": batch.late}
+    text = (
+        _json({key: value for key, value in extras.items() if value})
+        if any(extras.values())
+        else b""
+    )
+    return frame(BATCH, _BATCH.pack(batch.first, len(text)) + text + batch.records)
+
+
+def decode_batch(payload: bytes) -> Batch:
+    try:
+        first, length = _BATCH.unpack_from(payload)
+        records = payload[_BATCH.size + length :]
+        if first < 0 or len(records) % RECORD.size:
+            raise ValueError("bad records")
+        if not length:
+            return Batch(first, records)
+        extras = _mapping(_load(payload[_BATCH.size : _BATCH.size + length]))
+        return Batch(
+            first,
+            records,
+            {int(key): str(name) for key, name in _mapping(extras.get("names", {})).items()},
+            {int(key): _mapping(note) for key, note in _mapping(extras.get("notes", {})).items()},
+            [
+                (int(time) % 2**63, int(thread), int(step), str(name), float(value))
+                for time, thread, step, name, value in extras.get("late", ())
+            ],
+        )
+    except (struct.error, TypeError, OverflowError) as error:
+        raise ValueError("not a batch") from error
+
+
+def encode_rollup(rollup: Rollup, covered: int) -> bytes:
+    """`covered` is the CRC-32 of the frames since the last rollup or the header."""
+    counts = {name: len(part.rows) for name, part in rollup.parts.items()}
+    lengths = (len(rollup.owns), len(rollup.jumps), counts)
+    index = _json([rollup.before, rollup.after, rollup.mark, rollup.notes, *lengths])
+    columns = [rollup.owns, rollup.jumps, *(c for part in rollup.parts.values() for c in part)]
+    front = _ROLLUP.pack(ROLLUP_VERSION, covered, len(index), len(rollup.state))
+    payload = b"".join([front, index, rollup.state, *(column.tobytes() for column in columns)])
+    return frame(ROLLUP, payload) if len(payload) <= MAX_PAYLOAD else b""
+
+
+def decode_rollup(payload: bytes) -> tuple[Rollup, int]:
+    position = _ROLLUP.size
+
+    def take(size: int) -> bytes:
+        nonlocal position
+        position += size
+        if size < 0 or position > len(payload):
+            raise ValueError("too short")
+        return payload[position - size : position]
+
+    try:
+        version, covered, index_size, state_size = _ROLLUP.unpack_from(payload)
+        if version != ROLLUP_VERSION:
+            raise ValueError("another version")
+        before, after, mark, notes, rows, breaks, counts = _load(take(index_size))
+        state = take(state_size)
+        owns, jumps = array("q", take(8 * rows)), array("q", take(8 * breaks))
+        parts: Mapping[str, Part] = {
+            name: Part(array("i", take(4 * count)), array("f", take(4 * count)))
+            for name, count in counts.items()
+        }
+        notes = [Note(*note) for note in notes]
+        rollup = Rollup(
+            tuple(before), tuple(after), Mark(*mark), notes, owns, jumps, dict(parts), state
+        )
+    except (struct.error, TypeError, AttributeError) as error:
+        raise ValueError("not a rollup") from error
+    return rollup, covered

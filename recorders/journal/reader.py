@@ -1,0 +1,223 @@
+"""Reads one process's files into a timeline. Each call reads only what is new."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+
+from recorders.analysis.state import State, snapshot
+from recorders.analysis.timeline import Header, Replay, Rollup, Timeline
+from recorders.journal import format
+from recorders.journal.format import Frame
+from recorders.journal.store import Store
+from recorders.records import Batch
+
+_CHUNK = 4 << 20
+_NAMED_DAMAGE = 5
+
+
+class Scanner:
+    """Hands out a growing file piece by piece, keeping what could not be used yet."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.name = store, name
+        #: The bytes read and not yet used, and where in the file they begin.
+        self.data, self.offset = b"", 0
+
+    def pieces(self, size: int) -> Iterator[bool]:
+        """Reads on up to `size`. After each piece, says if it was the last."""
+        while (wanted := size - self.offset - len(self.data)) > 0:
+            piece = self.store.read(self.name, self.offset + len(self.data), min(wanted, _CHUNK))
+            self.data += piece
+            yield len(piece) == wanted or not piece
+            if not piece:
+                return
+            # No frame is this long, so the front is damage and need not be kept.
+            self.use(max(0, len(self.data) - format.MAX_PAYLOAD - _CHUNK))
+
+    def use(self, length: int) -> None:
+        self.data, self.offset = self.data[length:], self.offset + length
+
+
+def batches_in(frames: Iterable[Frame]) -> Iterator[Batch]:
+    for frame in frames:
+        if frame.kind == format.BATCH:
+            try:
+                yield format.decode_batch(frame.payload)
+            except ValueError:
+                continue
+
+
+def read_batches(store: Store, name: str, size: int) -> Iterator[Batch]:
+    """Every intact batch of a file."""
+    scanner = Scanner(store, name)
+    for _ in scanner.pieces(size):
+        frames = list(format.frames(scanner.data))
+        scanner.use(frames[-1].end if frames else 0)
+        yield from batches_in(frames)
+
+
+def _replay(store: Store, name: str, start: int, end: int) -> tuple[bytes, Iterable[Batch]]:
+    """The range begins with the rollup or the header that its batches follow."""
+    frames = list(format.frames(store.read(name, start, end - start)))
+    if frames and frames[0].kind == format.ROLLUP:
+        return format.decode_rollup(frames[0].payload)[0].state, batches_in(frames)
+    return snapshot(State()), batches_in(frames)
+
+
+class ProcessReader:
+    """One process's journal, and the tails that others wrote for it after its death."""
+
+    def __init__(self, store: Store, name: str, run: str, *, bounded: bool = False) -> None:
+        self._store, self._bounded = store, bounded
+        self._new = partial(Timeline, bounded=bounded)
+        self.timeline = self._new(format.header_from_name(name, run))
+        #: Sizes by name, as last read: the journal, then the tails in order.
+        self.files: dict[str, int] = {}
+        #: Batches that are in no file: the ring of a live process, or one that could not be saved.
+        self.unsaved: list[Batch] = []
+        self._scanners: dict[str, Scanner] = {}
+        self._has_header = False
+        self._saved = 0
+        #: Where the last intact frame of each file ended, and the ranges that held none.
+        self._intact: dict[str, int] = {}
+        self._damage: list[tuple[str, int, int]] = []
+        #: Where the last rollup or the header began and ended, if the timeline was sealed there.
+        self._anchor: tuple[int, int] | None = None
+        self._trust_rollups = True
+
+    @property
+    def has_tail(self) -> bool:
+        return any(name.endswith(".tail") for name in self.files)
+
+    def read(self, files: Mapping[str, int], progress: Callable[[int], object]) -> None:
+        """Takes the sizes of this process's journal and tails."""
+        self.files = dict(sorted(files.items(), key=lambda item: _order(item[0])))
+        for name, size in self.files.items():
+            scanner = self._scanners.setdefault(name, Scanner(self._store, name))
+            done = scanner.offset + len(scanner.data)
+            for last in scanner.pieces(size):
+                progress(scanner.offset + len(scanner.data) - done)
+                done = scanner.offset + len(scanner.data)
+                self._scan(scanner, last)
+            # A network file system may show a file's new length before its content.
+            scanner.data = b""
+
+    def set_header(self, header: Header) -> None:
+        if not self._has_header and not self.timeline.state.next:
+            self.timeline, self._has_header = self._new(header), True
+
+    def feed(self, batch: Batch) -> None:
+        """Takes records from the process's ring."""
+        self.unsaved = [b for b in self.unsaved if b.first + len(b) > self._saved] + [batch]
+        self.timeline.feed(batch)
+
+    def damage(self, *, over: bool) -> list[str]:
+        """Sentences. An unfinished last frame is damage only once the process is over."""
+        ranges = list(self._damage)
+        if over:
+            ends = ((name, self._intact.get(name, 0), size) for name, size in self.files.items())
+            ranges += [end for end in ends if end[1] < end[2]]
+        found = [
+            f"{name} is damaged or cut at offset {start}: {end - start} byte(s) were skipped, and "
+            "every intact record was read."
+            for name, start, end in ranges[:_NAMED_DAMAGE]
+        ]
+        if len(ranges) > _NAMED_DAMAGE:
+            found.append(
+                f"{ranges[-1][0]} is damaged in {len(ranges) - _NAMED_DAMAGE} more place(s)."
+            )
+        if found and not self._has_header:
+            found.append(
+                f"{ranges[0][0]} has lost its header: host, metadata and limits are unknown."
+            )
+        return found
+
+    def _scan(self, scanner: Scanner, last: bool) -> None:
+        data, position = scanner.data, 0
+        while True:
+            if (
+                self._trust_rollups
+                and self._anchor
+                and self._anchor[1] == scanner.offset + position
+            ):
+                position = self._adopt(scanner, position)
+                waiting = len(data) - position < _CHUNK and not last
+                if waiting and not format.next_frame(data, position, format.ROLLUP):
+                    break
+            frame = format.next_frame(data, position)
+            if frame is None:
+                break
+            position = frame.end
+            self._take(scanner, frame)
+        scanner.use(position)
+
+    def _adopt(self, scanner: Scanner, start: int) -> int:
+        """Skips the frames that rollups vouch for, and returns where that ends."""
+        assert self._anchor
+        data, position, anchor, reached = scanner.data, start, self._anchor, self.timeline.reached
+        rollups: list[tuple[Rollup, Replay]] = []
+        try:
+            while frame := format.next_frame(data, position, format.ROLLUP):
+                rollup, covered = format.decode_rollup(frame.payload)
+                if rollup.before != reached:
+                    break
+                if covered != zlib.crc32(memoryview(data)[position : frame.start]):
+                    break
+                here = (scanner.offset + frame.start, scanner.offset + frame.end)
+                rollups.append(
+                    (rollup, partial(_replay, self._store, scanner.name, anchor[0], here[0]))
+                )
+                position, anchor, reached = frame.end, here, rollup.after
+            self.timeline.adopt(rollups)
+        except ValueError:
+            self._trust_rollups = False
+            return start
+        if rollups:
+            self._anchor, self._saved = anchor, reached[0]
+            self._intact[scanner.name] = anchor[1]
+        return position
+
+    def _take(self, scanner: Scanner, frame: Frame) -> None:
+        name, start, end = scanner.name, scanner.offset + frame.start, scanner.offset + frame.end
+        try:
+            if frame.kind == format.BATCH:
+                batch = format.decode_batch(frame.payload)
+            elif frame.kind == format.HEADER:
+                header = format.decode_header(frame.payload, f"{self._store.location}/{name}")
+        except ValueError:
+            return
+        if (intact := self._intact.get(name, 0)) < start:
+            self._damage.append((name, intact, start))
+        self._intact[name] = end
+        journal = name.endswith(".journal")
+        if frame.kind == format.BATCH:
+            self._saved = max(self._saved, batch.first + len(batch))
+            self.timeline.feed(batch)
+            # With no usable rollups to seal at, memory would grow.
+            if not (self._anchor and self._trust_rollups) and self.timeline.due:
+                self.timeline.seal()
+        elif frame.kind == format.HEADER:
+            self.set_header(header)
+            if journal and not self.timeline.state.next:
+                self._anchor = (start, end)
+        elif frame.kind == format.ROLLUP and journal:
+            self._seal_at(name, frame, start, end)
+
+    def _seal_at(self, name: str, frame: Frame, start: int, end: int) -> None:
+        """Seals where the writer did, so that later rollups can be used if both agree."""
+        try:
+            agreed = format.decode_rollup(frame.payload)[0].after == self.timeline.reached
+        except ValueError:
+            agreed = False
+        if agreed and self._anchor and not self._bounded:
+            self.timeline.seal(partial(_replay, self._store, name, self._anchor[0], start))
+        else:
+            self.timeline.seal()
+        self._anchor = (start, end) if agreed else None
+
+
+def _order(name: str) -> int:
+    parts = format.parse_name(name)
+    return int(parts["sequence"]) if parts and parts["sequence"] else -1

@@ -1,0 +1,51 @@
+"""Turns a process's batches into the frames of its journal."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Iterator
+
+from recorders import records
+from recorders.analysis.timeline import Header, Timeline
+from recorders.events import Entry
+from recorders.journal import format
+from recorders.journal.store import Store
+from recorders.records import Batch
+
+
+class Framer:
+    """Feeds a timeline, and gives the bytes to append, with a rollup whenever one is due."""
+
+    def __init__(self, header: Header) -> None:
+        self.timeline = Timeline(header, bounded=True)
+        self._covered = 0
+
+    def add(self, batch: Batch) -> bytes:
+        data = format.encode_batch(batch)
+        self._covered = zlib.crc32(data, self._covered)
+        self.timeline.feed(batch)
+        return data + self.rollup() if self.timeline.due else data
+
+    def rollup(self) -> bytes:
+        data, self._covered = format.encode_rollup(self.timeline.seal(), self._covered), 0
+        return data
+
+
+def journal_bytes(header: Header, entries: Iterable[Entry]) -> Iterator[bytes]:
+    """A whole journal. The entries' times are on the header's clock, and in order."""
+    framer = Framer(header)
+    yield format.encode_header(header)
+    for batch in records.encode(entries):
+        yield framer.add(batch)
+    yield framer.rollup()
+
+
+def write_journal(store: Store, header: Header, entries: Iterable[Entry]) -> None:
+    """Writes the journal of a process that is over, all at once."""
+    store.create(f"{format.stem_of(header)}.journal", b"".join(journal_bytes(header, entries)))
+
+
+def write_tail(store: Store, header: Header, batch: Batch) -> None:
+    """Adds the last records of a process that has died, in a file of their own."""
+    data = format.encode_header(header) + format.encode_batch(batch)
+    store.create(f"{format.stem_of(header)}.{batch.first}.tail", data)
