@@ -47,7 +47,7 @@ def _who(job: Job) -> str:
 
 
 def _facts(summary: Summary, job: Job) -> list[str]:
-    facts = []
+    facts: list[str] = []
     if summary.outcome != "running":
         facts.append(summary.outcome)
     elif summary.stalled:

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from urllib.parse import urlsplit
 
@@ -14,14 +15,17 @@ from recorders.analysis.summary import Finding, Summary, strict_json
 from recorders.base import Recorder, Update
 from recorders.errors import ConfigError, RecordersError
 from recorders.job.model import Job
+from recorders.journal.store import DIRECTORY_MODE, FILE_MODE
 from recorders.registry import register_recorder
 from recorders.text import printable
+from recorders.trial import start_with_deadline
 
 _MOST_CHARACTERS = 2000
 _MOST_WAITING = 1000
 #: When one rank fails, all the others follow. Only this many of them post in one spell.
 _MOST_PEERS = 8
 _SPELL_SECONDS = 300
+_MARK_SECONDS = 3
 
 
 class _Unanswered(RecordersError):
@@ -55,10 +59,11 @@ class WebhookRecorder(Recorder):
         self._timeout_seconds = timeout_seconds
         self._seen: set[str] = set()
         self._waiting: dict[str, Finding] = {}
+        self._marks: _Marks | None = None
         self._knows_history = False
 
     def export(self, update: Update) -> None:
-        marks = _Marks(update.run_dir, self._url)
+        marks = self._marks = self._marks or _Marks(update.run_dir, self._url)
         self._take_findings(update, marks)
         failure: RecordersError | None = None
         for finding in list(self._waiting.values()):
@@ -130,33 +135,46 @@ class WebhookRecorder(Recorder):
 
 
 class _Marks:
-    """Empty files in the run directory, by which processes know what others have posted."""
+    """Empty files in the run directory, by which processes know what others have posted.
 
-    def __init__(self, run_dir: str | None, url: str) -> None:
-        local = bool(run_dir) and "://" not in str(run_dir)
+    A full or stalled file system may be what stopped the job, so it must not silence the alarm:
+    after one failure, the marks are done without.
+    """
+
+    def __init__(self, run_dir: str, url: str) -> None:
         self._directory = f"{run_dir}/posted"
         self._url = url
-        self.kept = local and os.access(str(run_dir), os.W_OK)
-
-    def _path(self, name: str) -> str:
-        import hashlib
-
-        digest = hashlib.sha256(f"{self._url}\n{name}".encode(errors="replace")).hexdigest()
-        return f"{self._directory}/{digest[:32]}"
+        self.kept = bool(run_dir) and "://" not in run_dir
 
     def has(self, name: str) -> bool:
-        return os.path.exists(self._path(name)) if self.kept else False
+        return self._ask(os.path.exists, name, otherwise=False)
 
     def add(self, name: str) -> bool:
-        """False if another process was first. A full disk must not silence an alarm."""
-        if self.kept:
-            with contextlib.suppress(OSError):
-                os.makedirs(self._directory, 0o755, exist_ok=True)
-                try:
-                    os.close(os.open(self._path(name), os.O_CREAT | os.O_EXCL, 0o644))
-                except FileExistsError:
-                    return False
+        """False if another process was first."""
+        return self._ask(self._create, name, otherwise=True)
+
+    def _create(self, path: str) -> bool:
+        os.makedirs(self._directory, DIRECTORY_MODE, exist_ok=True)
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, FILE_MODE))
+        except FileExistsError:
+            return False
         return True
+
+    def _ask(self, work: Callable[[str], bool], name: str, *, otherwise: bool) -> bool:
+        import hashlib
+
+        if self.kept:
+            digest = hashlib.sha256(f"{self._url}\n{name}".encode(errors="replace")).hexdigest()
+            path = f"{self._directory}/{digest[:32]}"
+            try:
+                return start_with_deadline(lambda: work(path), _MARK_SECONDS)()
+            except OSError:
+                self.kept = False
+            except RuntimeError:  # Python 3.12 starts no thread once the interpreter is exiting.
+                with contextlib.suppress(OSError):
+                    return work(path)
+        return otherwise
 
 
 def _is_plain_url(url: str) -> bool:
@@ -180,10 +198,9 @@ def _was_posted(finding: Finding, summary: Summary) -> bool:
 def _has_turn(finding: Finding, job: Job, marks: _Marks) -> bool:
     if job.leader:
         return True
-    if not marks.kept:
-        return job.rank <= _MOST_PEERS
     spell = int(time.time() // _SPELL_SECONDS)
-    return any(marks.add(f"turn {finding.kind} {spell} {turn}") for turn in range(_MOST_PEERS))
+    got = any(marks.add(f"turn {finding.kind} {spell} {turn}") for turn in range(_MOST_PEERS))
+    return got if marks.kept else job.rank <= _MOST_PEERS
 
 
 def _payload(finding: Finding, job: Job) -> bytes:
