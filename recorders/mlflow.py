@@ -64,7 +64,7 @@ class MlflowRecorder(Recorder):
             raise RecordersError(f"MLflow did not take the metrics: {cause}") from None
         if update.final and not self._run_id:
             raise RecordersError(
-                "no MLflow run was open, so nothing was logged. "
+                "No MLflow run was open, so nothing was logged. "
                 "Call mlflow.start_run(), or set the option `run_id`."
             )
 

@@ -195,12 +195,13 @@ def _write(registry: CollectorRegistry, place: str, job: Job) -> None:
         write_to_textfile(path, registry)
     except OSError as error:
         raise RecordersError(
-            f"cannot write {path}: {error.strerror}. Set `textfile` to a writable directory."
+            f"Cannot write {path}: {error.strerror}. Set `textfile` to a writable directory."
         ) from error
 
 
 def _push(registry: CollectorRegistry, gateway: Endpoint, update: Update) -> None:
     from http.client import HTTPException
+    from urllib.error import URLError
 
     from prometheus_client.exposition import default_handler, push_to_gateway
 
@@ -217,7 +218,8 @@ def _push(registry: CollectorRegistry, gateway: Endpoint, update: Update) -> Non
             handler=handler,
         )
     except (OSError, HTTPException) as error:
+        cause = error.reason if type(error) is URLError else error
         raise RecordersError(
-            f"the Pushgateway at {gateway} did not take the metrics: {error}. "
+            f"The Pushgateway at {gateway} did not take the metrics: {cause}. "
             "Check `pushgateway`, and that it is running."
         ) from None

@@ -64,7 +64,7 @@ class TensorBoardRecorder(Recorder):
             # Readers stop at a torn record, so nothing more may follow it.
             self._path, self._described = None, False
             raise RecordersError(
-                f"cannot write to {directory}: {error.strerror}. "
+                f"Cannot write to {directory}: {error.strerror}. "
                 "Set `logdir` to a writable directory."
             ) from error
         self._restarts = []
@@ -154,9 +154,11 @@ class _Axis:
         position = self.position + 1 if step is None else step + self._offset
         went_back = self.steps > 0 and position <= self.position
         if went_back and not self.restored:
-            # A counter that starts over loses no work, so the curve carries on.
-            self._offset += self.position + 1 - position
-            position, went_back = self.position + 1, False
+            went_back = False
+            if position < self.position:
+                # A counter that starts over loses no work, so the curve carries on.
+                self._offset += self.position + 1 - position
+                position = self.position + 1
         self.position, self.restored = position, False
         self.steps += 1
         return went_back or self.steps == 1

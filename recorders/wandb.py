@@ -71,7 +71,7 @@ class WandbRecorder(Recorder):
             self._write()
         if update.final and self._run is None:
             raise RecordersError(
-                "no W&B run was open, so nothing was logged. "
+                "No W&B run was open, so nothing was logged. "
                 "Call wandb.init(), and finish that run after measurement.shutdown()."
             )
 

@@ -7,6 +7,7 @@ The SDK's exporters cannot be used in a training process: they draw from the glo
 from __future__ import annotations
 
 import gzip
+import re
 import ssl
 import urllib.error
 import urllib.request
@@ -128,5 +129,5 @@ class Sender:
             self.close()
             status, details = error.code().name, error.details() or ""
             for secret in to.headers.values():  # A server may quote the token it refused.
-                details = details.replace(secret.split()[-1], "***")
+                details = re.sub(rf"(?<!\w){re.escape(secret.split()[-1])}(?!\w)", "***", details)
             raise SendError(to, status, f"{status}: {details[:300]}") from None

@@ -21,6 +21,7 @@ _REPEATS = 10
 # Starts that never end must not fill the memory.
 _MAX_OPEN = 1024
 _MAX_DEPTH = 64
+_FAILURE_KEYS = ("type", "message", "place", "actor", "endpoint")
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +59,7 @@ class Timeline:
         # How often each name has come in this step, and in the one before.
         self._names: dict[str, int] = {}
         self._names_before: dict[str, int] = {}
+        self._failure: list[object] = []
         self._last_ns = 0
         self._first_start: float | None = None
         self._looked_back = False
@@ -84,7 +86,7 @@ class Timeline:
         if self._attempt is None:
             if event in (Event.HEARTBEAT, Event.EXIT, Event.END_JOB, Event.VALUES):
                 return
-            self._attempt, self._steps = Span("attempt", now), 0
+            self._attempt, self._steps, self._failure = Span("attempt", now), 0, []
             self._first_start = self._first_start or entry.time
         if event is Event.START_STEP:
             self._start_step(entry)
@@ -159,7 +161,11 @@ class Timeline:
 
     def _fail(self, entry: Entry) -> None:
         details = entry.details
-        span = self._mark("failure", entry, entry.thread, "phase", "actor", "endpoint", "fatal")
+        # An exception is recorded as it leaves a call, and again if it then ends the job.
+        earlier, self._failure = self._failure, [details.get(key) for key in _FAILURE_KEYS]
+        if details.get("fatal") and earlier == self._failure:
+            return
+        span = self._mark("failure", entry, entry.thread, "phase", "actor", "endpoint")
         span.error = f"{details.get('type')}: {details.get('message')}"
         span.exception = {
             "exception.type": details.get("type"),

@@ -65,7 +65,7 @@ def test_a_run_opened_late_and_ended_early_gets_the_final_summary():
     assert goodput(run) == [0.5, 0.75] and stored.info.status == "FINISHED"
     assert stored.data.metrics["recorders/category_seconds/data_loading"] == 25
     assert stored.data.metrics["recorders/value/train.loss"] == 2.5
-    assert len([key for key in stored.data.metrics if key.startswith("recorders/value/")]) == 5
+    assert len([key for key in stored.data.metrics if key.startswith("recorders/value/")]) == 6
     assert stored.data.tags["recorders.metadata.team"] == AWKWARD
     assert stored.data.tags["recorders.outcome"] == "completed"
 

@@ -80,6 +80,16 @@ def test_a_failure_is_sent_at_once_as_an_exception_with_its_actor_and_endpoint(i
     assert [span.status.code for span in inbox.spans("attempt")] == [ERROR]
 
 
+def test_a_stall_is_sent_while_it_lasts_and_its_step_is_kept(inbox, otel):
+    stall = entry(70, "STALL", thread=9, details={"phase": "step", "seconds": 68, "stacks": "x"})
+    feed = otel()
+    feed([*steps([1]), entry(2, "START_STEP", 2), stall])
+    [span] = inbox.spans("stall")
+    assert attributes(span).items() >= {("recorders.step", 2), ("recorders.stacks", "x")}
+    feed([entry(80, "END_STEP", 2)])
+    assert span.parent_span_id == inbox.spans("step")[-1].span_id
+
+
 def test_the_next_attempt_completes_the_trace_of_one_that_was_killed(inbox, otel):
     otel()([entry(0.1234567, "START_JOB"), *steps([1], start=1)])
     [orphan] = inbox.spans("step")

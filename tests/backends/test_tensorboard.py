@@ -83,6 +83,11 @@ def test_a_counter_that_starts_over_hides_nothing():
     assert read("value/loss") == [(0, 1), (1, 1), (2, 2), (3, 2), (4, 3)]
 
 
+def test_a_repeated_step_number_keeps_its_place():
+    start()(steps([1, 1, 2]))
+    assert read("value/loss") == [(1, 1), (1, 1), (2, 1)]
+
+
 def test_an_attempt_that_dies_before_its_first_step_hides_nothing():
     start()(steps([1, 2, 3]))
     attempts = (Attempt(0, 3, 1, 3, "killed"), Attempt(9, 10, None, None, "failed"))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+import recorders
 from recorders.testing import CloudMonitoringEmulator
 from tests.backends import servers
 from tests.backends.servers import attributes
@@ -68,13 +69,20 @@ def gcp_goodput(emulator):
 
 
 def tensorboard_goodput():
-    return servers.read_tensorboard("runs/job/tensorboard")["goodput_ratio"][-1][1]
+    directory = Path("runs/job/tensorboard").resolve(strict=True)
+    return servers.read_tensorboard(directory)["goodput_ratio"][-1][1]
 
 
 def textfile_goodput():
     return float(
         re.search(r"^recorders_goodput_ratio.* (.+)$", Path("job.prom").read_text(), re.M)[1]
     )
+
+
+def so_far(read):
+    """What a reader gives, or None while there is nothing to read."""
+    with contextlib.suppress(LookupError, OSError, TypeError, recorders.JournalError):
+        return read()
 
 
 def grafana_queries():
@@ -169,14 +177,14 @@ def failing():
         ("tensorboard", "failing"),
     ],
 )
-def test_one_broken_backend_leaves_the_others_whole(name, fault, inbox):
+def test_one_broken_backend_leaves_the_others_whole(name, fault, inbox, capfd):
     Path("stop").touch()
-    with CloudMonitoringEmulator() as emulator, broken(name, fault) as options:
+    with CloudMonitoringEmulator() as emulator, contextlib.ExitStack() as outage:
         spec = {
             "gcp": gcp_options(emulator.address),
             "otel": {"endpoint": inbox.url, "protocol": "http", "sample_steps": 1},
             "prometheus": {"textfile": "job.prom"},
-            name: options,
+            name: outage.enter_context(broken(name, fault)),
         }
         readers = {
             "gcp": lambda: gcp_goodput(emulator),
@@ -184,12 +192,19 @@ def test_one_broken_backend_leaves_the_others_whole(name, fault, inbox):
             "prometheus": textfile_goodput,
             "tensorboard": tensorboard_goodput,
         }
-        result = python(JOB, 1, env=settings(ALL, shutdown_seconds=15, **spec))
-        assert (result.returncode, result.stdout) == (0, "")
-        assert name in result.stderr and "Traceback" not in result.stderr
-        truth = report("runs/job")
-        for other in readers.keys() - {name}:
-            assert readers[other]() == pytest.approx(truth["goodput"], abs=1e-6), other
+        del readers[name]
+        with job(1, settings(ALL, **spec)) as process:
+            eventually(
+                lambda: so_far(lambda: recorders.summarize("runs/job").outcome) == "completed"
+            )
+            truth = report("runs/job")
+            goodput = pytest.approx(truth["goodput"], abs=1e-6)
+            eventually(lambda: all(so_far(read) == goodput for read in readers.values()))
+            if fault == "hung":
+                outage.close()
+            assert process.wait(120) == 0
+    printed = capfd.readouterr()
+    assert printed.out == "" and name in printed.err and "Traceback" not in printed.err
     # One wait for a hung backend would have put ten seconds into the loop.
     assert truth["last_step"] == 20 and truth["elapsed_seconds"] < 10
     assert name == "otel" or len(inbox.spans("step")) == 20
