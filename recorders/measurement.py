@@ -6,34 +6,26 @@ measurement.record(Event.START_STEP, step)
 
 from __future__ import annotations
 
-import logging
 import os
-import queue
 import threading
 import time
+from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from recorders.analysis.summary import Summary
-from recorders.analysis.timeline import Header
-from recorders.capture import host, intake, salvage
+from recorders.capture import host, intake
+from recorders.capture.assembly import Capture
 from recorders.capture.exits import Exits
 from recorders.capture.failures import record_failure, record_signal
-from recorders.capture.history import History
-from recorders.capture.intake import Intake, record, record_at
-from recorders.capture.pump import Pump
-from recorders.capture.ring import Ring, RingFile, file_prefix
-from recorders.capture.scribe import Scribe
+from recorders.capture.intake import record, record_at
 from recorders.capture.spans import call, phase, section
 from recorders.capture.stacks import THREAD_PREFIX, Dumper
-from recorders.capture.watchdog import gil_patience
-from recorders.capture.workers import Worker
 from recorders.config import Config, check_run_name
 from recorders.events import Event
 from recorders.job.identity import identify
 from recorders.job.model import Job
-from recorders.journal import format
-from recorders.journal.store import FILE_MODE, open_store
+from recorders.journal.store import run_location
 from recorders.registry import create_recorders
 from recorders.sources import load_config
 
@@ -58,11 +50,6 @@ __all__ = [
     "shutdown",
 ]
 
-_log = logging.getLogger("recorders")
-#: How long `initialize` waits for the run's directory before it leaves that to the background.
-_OPEN_SECONDS = 0.25
-_SILENCE_SECONDS = 30.0
-
 _current: Measurement | None = None
 _launched = False
 _follows_forks = False
@@ -71,93 +58,17 @@ _follows_forks = False
 class Measurement:
     """A running measurement. As a context manager it records the job's start, end and outcome."""
 
-    def __init__(self, config: Config, job: Job, recorders: dict[str, Recorder]) -> None:
+    def __init__(self, config: Config, job: Job, recorders: Mapping[str, Recorder]) -> None:
         self.config, self.job = config, job
         #: `DIR/RUN`, as `recorders report` takes it.
-        self.run_dir = f"{config.dir.rstrip('/')}/{job.run}"
-        if "://" not in self.run_dir:
-            self.run_dir = os.path.abspath(os.path.expanduser(os.path.join(config.dir, job.run)))
-        store = open_store(self.run_dir)
-        offset = host.offset_ns()
-        header = Header(
-            format.new_id(offset),
-            job,
-            time.monotonic_ns(),
-            offset,
-            host.clock(),
-            config.limits,
-            config.rates,
-            config.window_seconds,
-            _SILENCE_SECONDS + 2 * config.drain_seconds,
-            host.birth(os.getpid()),
-            os.path.abspath(config.ring_dir),
-        )
-        location = _soon(lambda: store.location) or self.run_dir
-        data = Ring.blank(config.ring_events, salvage.ring_label(header, location))
-        wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._file: RingFile | None = None
-        try:
-            self._file = RingFile(header.ring_dir, file_prefix(location) + header.id, data)
-        except Exception as error:
-            _log.warning(
-                "No ring in %s (%s). Events are kept in memory, so a kill can lose the last "
-                "second. Set ring_dir to a tmpfs with room.",
-                config.ring_dir,
-                error,
-            )
-        ring = Ring(self._file.buffer if self._file else data)
-        self._intake = Intake(ring, wakes.put)
-        counts = self._intake.counts
-        counts["memory_ring"] += not self._file
-        self._dumper = Dumper(
-            gil_patience(config),
-            then_exit=config.abort_after_seconds is not None,
-            take_over=config.take_faulthandler,
-        )
-
-        def open_stacks() -> None:
-            if path := store.local_path(f"{format.stem_of(header)}.stacks"):
-                self._dumper.open(path, FILE_MODE)
-            elif self._file:
-                self._dumper.open(salvage.stacks_beside(self._file.path), 0o600)
-
-        scribe = Scribe(
-            store,
-            self.run_dir,
-            header,
-            ring,
-            counts,
-            opened=open_stacks,
-            closed=self._dumper.remove_if_empty,
-        )
-        history = History(store, self.run_dir, header, header.ring_dir, self._intake)
-        workers = [
-            Worker(name, recorder, header, config.interval_seconds, counts, self.run_dir)
-            for name, recorder in recorders.items()
-        ]
-        self._pump = Pump(
-            config,
-            header,
-            self._intake,
-            wakes,
-            scribe,
-            history,
-            workers,
-            self._dumper,
-            self._release,
-        )
-        # All threads start now: some versions of Python refuse to start one at exit.
-        threading.Thread(
-            target=self._intake.late.serve, name=THREAD_PREFIX + "values", daemon=True
-        ).start()
-        for part in (scribe, *workers, self._pump, history):
-            part.thread.start()
+        self.run_dir = run_location(config.dir, job.run)
+        self._over = False
+        self._capture = Capture(config, job, self.run_dir, recorders)
+        self._pump = self._capture.pump
         self._exits = Exits(
             self.shutdown, self._pump.stepped_since, handle_sigterm=config.handle_sigterm
         )
-        self._intake.on_job_event = self._on_job_event
-        self._over = False
-        scribe.tried.wait(_OPEN_SECONDS)
+        self._capture.intake.on_job_event = self._on_job_event
 
     def summary(self) -> Summary:
         """The state so far. In the leader it covers the earlier attempts too."""
@@ -199,27 +110,11 @@ class Measurement:
         else:
             self._exits.note_current_exception()
 
-    def _release(self, saved: bool) -> None:
-        # A ring whose records are not all in the journal stays, for the next reader to save.
-        if self._file:
-            self._file.release(remove=saved)
-
     def _leave_to_parent(self) -> None:
         self._over = True
         self._exits.remove()
-        self._dumper.stop(forked=True)
-        self._release(False)
-
-
-def _soon(question: Any) -> str | None:
-    """Asks on another thread, since a stalled file system would hang this one."""
-    answers: list[str] = []
-    thread = threading.Thread(
-        target=lambda: answers.append(question()), name=THREAD_PREFIX + "path", daemon=True
-    )
-    thread.start()
-    thread.join(_OPEN_SECONDS)
-    return answers[0] if answers else None
+        self._capture.dumper.stop(forked=True)
+        self._capture.release(False)
 
 
 def initialize(config: Any = None, /, **keys: Any) -> Measurement:
@@ -239,7 +134,7 @@ def initialize(config: Any = None, /, **keys: Any) -> Measurement:
     recorders = create_recorders(settings)
     shutdown()
     _current = measurement = Measurement(settings, job, recorders)
-    intake.attach(measurement._intake)
+    intake.attach(measurement._capture.intake)
     if not _follows_forks:
         _follows_forks = True
         os.register_at_fork(
@@ -274,8 +169,8 @@ _forking: list[Dumper] = []
 
 def _before_fork() -> None:
     if measurement := _current:
-        measurement._dumper.before_fork()
-        _forking.append(measurement._dumper)
+        measurement._capture.dumper.before_fork()
+        _forking.append(measurement._capture.dumper)
 
 
 def _after_fork() -> None:

@@ -11,6 +11,7 @@ os.environ.update(
     GCE_METADATA_HOST="127.0.0.1:9",
     GCE_METADATA_IP="127.0.0.1:9",
     AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",

@@ -186,7 +186,8 @@ def _phase_counts(timeline: Timeline) -> dict[str, int]:
 
 
 def _step_times(shares: Sequence[Share]) -> StepTimes:
-    histograms, recent = [], []
+    histograms = []
+    recent: list[int] = []
     for share in shares:
         timeline, rows = share.account.timeline, share.rows
         if len(rows) == timeline.meter.clockwork.rows():

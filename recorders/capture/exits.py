@@ -55,7 +55,7 @@ class Exits:
             self._exit(code)
 
         self._our_exit = exit
-        sys.excepthook, sys.exit = self._on_exception, exit  # type: ignore[assignment]
+        sys.excepthook, sys.exit = self._on_exception, exit
         atexit.register(self._at_exit)
         self._follow_multiprocessing()
         if handle_sigterm:

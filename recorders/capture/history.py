@@ -23,10 +23,8 @@ _RETRY_SECONDS = 15.0
 class History:
     """Every process also saves what dead processes of its run left on its host."""
 
-    def __init__(
-        self, store: Store, where: str, header: Header, ring_dir: str, intake: Intake
-    ) -> None:
-        self._store, self._header, self._ring_dir, self._intake = store, header, ring_dir, intake
+    def __init__(self, store: Store, where: str, header: Header, intake: Intake) -> None:
+        self._store, self._header, self._intake = store, header, intake
         self._troubles = Troubles(f"Reading the earlier attempts in {where}")
         #: None in any process but the leader, and until they have been read.
         self.timelines: list[Timeline] | None = None
@@ -44,15 +42,18 @@ class History:
         self.tried.set()
         with contextlib.suppress(Exception):
             if not self._header.job.leader:
-                salvage.rings_of(self._store, [self._ring_dir])
-            salvage.sweep(self._ring_dir)
+                salvage.rings_of(self._store, [self._header.ring_dir])
+            salvage.sweep(self._header.ring_dir)
 
     def _load(self) -> bool:
         """Says whether there is no need to try again."""
         job = self._header.job
         try:
             processes = Processes(
-                self._store, prefix=format.prefix_of(job), ring_dirs=[self._ring_dir], bounded=True
+                self._store,
+                prefix=format.prefix_of(job),
+                ring_dirs=[self._header.ring_dir],
+                bounded=True,
             ).refresh(skip=self._header.id)
             timelines = [p.timeline for p in processes if p.timeline.job.role == job.role]
             turns = in_turn(timelines)[0]

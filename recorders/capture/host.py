@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 #: `recorders run` sets it to its own pid and the `time.monotonic_ns()` of the launch.
 LAUNCH_VARIABLE = "RECORDERS_LAUNCH"
+_BUCKET_MOUNTS = ("gcsfuse", "mountpoint-s3", "s3fs", "goofys", "rclone", "blobfuse", "blobfuse2")
 
 
 def _read(path: str) -> str:
@@ -37,6 +38,17 @@ def offset_ns() -> int:
     readings = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(3)]
     before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
     return wall - (before + after) // 2
+
+
+def is_bucket_mount(path: str) -> bool:
+    """Whether the real path lies on object storage that is mounted as a file system."""
+    kind, longest = "", -1
+    for line in _read("/proc/self/mounts").splitlines():
+        source, point, found = [*line.split(), "", "", ""][:3]
+        point = point.replace("\\040", " ").rstrip("/")
+        if len(point) >= longest and f"{path}/".startswith(f"{point}/"):
+            kind, longest = source if found == "fuse" else found.removeprefix("fuse."), len(point)
+    return kind in _BUCKET_MOUNTS
 
 
 def _stat(pid: int) -> list[str]:

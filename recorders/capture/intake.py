@@ -136,6 +136,7 @@ class Intake:
         #: Called before `START_JOB` or `END_JOB` is written.
         self.on_job_event: Callable[[Event], object] = lambda event: None
         self._names = Names(self._announce, lambda kind: self.counts.update(["dropped_names"]))
+        self._job_open = False
         self._threads: dict[int, int] = {}
         self._thread_numbers, self._note_numbers = itertools.count(), itertools.count(1)
 
@@ -170,6 +171,8 @@ class Intake:
 
     def note(self, event: Event, details: Mapping[str, Any]) -> None:
         """Records an event with details, which must be JSON values."""
+        if details.get("fatal") or details.get("code"):
+            self._job_open = False
         number = next(self._note_numbers)
         self.ring.put_note(number, details)
         self.notes[number] = details
@@ -198,6 +201,10 @@ class Intake:
                 tag = tags[event] if event in tags else self.tag(event, None, event)  # type: ignore[call-overload]
             job_event = event is Event.START_JOB or event is Event.END_JOB
             if job_event:
+                # A hook that joins the user's measurement starts the job again.
+                if event is Event.START_JOB and self._job_open:
+                    return
+                self._job_open = event is Event.START_JOB
                 self.on_job_event(event)
             if type(step) is not int or not NO_STEP < step < -NO_STEP:
                 step = self._step(step)

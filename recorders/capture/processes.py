@@ -13,10 +13,11 @@ from recorders.config import Config
 from recorders.events import Entry, Event
 from recorders.journal import format
 from recorders.journal.reader import ProcessReader, read_batches
-from recorders.journal.store import Store
+from recorders.journal.store import Store, is_url
 from recorders.records import Decoder, clip
 
 _STACKS_BYTES = 32768
+_REQUESTS_AT_ONCE = 32
 #: How faulthandler words each fatal signal.
 _FATAL = {
     "Segmentation fault": "SIGSEGV",
@@ -142,8 +143,18 @@ class Processes:
             if progress:
                 progress(min(done, total), total)
 
-        for process, sizes in files.items():
-            process.reader.read(sizes, advance)
+        def read(process: Process) -> None:
+            process.reader.read(files[process], advance)
+
+        if is_url(self.store.location) and not self._bounded:
+            from concurrent.futures import ThreadPoolExecutor
+
+            # Each request waits on the network for far longer than its answer takes to digest.
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+                list(pool.map(read, files))
+        else:
+            for process in files:
+                read(process)
 
     def _observe(self, process: Process, found: salvage.FoundRing | None, clock: str) -> None:
         timeline, header = process.timeline, process.timeline.header

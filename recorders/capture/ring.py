@@ -38,12 +38,20 @@ _NAME_CELL, _NAME_CELLS = _CELL.size + records.NAME_BYTES, sum(records.NAME_CAPS
 _NOTE_CELL, _NOTE_CELLS = 32768, 8
 _TABLES = _NAME_CELL * _NAME_CELLS + _NOTE_CELL * _NOTE_CELLS
 
+_PIECE = 1 << 16
+
 Buffer = mmap.mmap | bytearray
 
 
 def file_prefix(location: str) -> str:
     """How the names of a run's rings begin."""
     return f"recorders-{zlib.crc32(os.fsencode(location)):08x}-"
+
+
+def _layout(events: int, label: bytes) -> tuple[int, bytes]:
+    """A new ring is this many zeros, then these bytes."""
+    size = _SLOT << max(6, (events - 1).bit_length())
+    return size + _TABLES + _SAVED.size, label + _TRAILER.pack(size, len(label), _MAGIC)
 
 
 class Ring:
@@ -61,12 +69,10 @@ class Ring:
         self.label = bytes(buffer[end - label : end])
         self._notes = size + _NAME_CELL * _NAME_CELLS
 
-    @staticmethod
-    def blank(events: int, label: bytes) -> bytearray:
-        size = _SLOT << max(6, (events - 1).bit_length())
-        data = bytearray(size + _TABLES + _SAVED.size)
-        data += label + _TRAILER.pack(size, len(label), _MAGIC)
-        return data
+    @classmethod
+    def in_memory(cls, events: int) -> Ring:
+        zeros, end = _layout(events, b"")
+        return cls(bytearray(zeros) + end)
 
     def positions(self, wake: Callable[[None], object]) -> Iterator[int]:
         """The positions to write at. Calls `wake` after each quarter of the ring.
@@ -177,22 +183,27 @@ def _complete(marks: array[int], position: int) -> int:
 class RingFile:
     """A ring on tmpfs. Its lock, which the kernel drops at death, says that its owner lives."""
 
-    def __init__(self, directory: str, name: str, data: bytearray) -> None:
+    def __init__(self, directory: str, name: str, events: int, label: bytes) -> None:
         """Raises OSError if the directory is missing or full, or cannot lock or map."""
         self.path = os.path.join(directory, name + ".ring")
         flags = os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW
         self._lock = os.open(self.path, flags | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
-            # Writing, unlike touching a mapping, fails cleanly when tmpfs is full. The mapping has
-            # a descriptor of its own, or a forked child's copy of it would keep the lock held.
+            # The mapping has a descriptor of its own, or a forked child's copy of it would keep
+            # the lock held.
             with open(os.open(self.path, flags), "r+b") as file:
-                file.write(data)
+                # Writing, unlike touching a mapping, fails cleanly when tmpfs is full.
+                zeros, end = _layout(events, label)
+                for offset in range(0, zeros, _PIECE):
+                    file.write(bytes(min(_PIECE, zeros - offset)))
+                file.write(end)
                 file.flush()
                 populate = getattr(mmap, "MAP_POPULATE", 0)
-                self.buffer = mmap.mmap(file.fileno(), len(data), mmap.MAP_SHARED | populate)
-            for offset in range(0, len(data), mmap.PAGESIZE):
-                self.buffer[offset] = data[offset]
+                self.buffer = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | populate)
+            # So that no `record` meets a page fault.
+            pages = slice(0, zeros, mmap.PAGESIZE)
+            self.buffer[pages] = self.buffer[pages]
         except BaseException:
             self.release(remove=True)
             raise

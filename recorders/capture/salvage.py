@@ -13,12 +13,15 @@ from dataclasses import dataclass
 
 from recorders.analysis.timeline import Header
 from recorders.capture.ring import Ring, file_prefix
+from recorders.capture.uploader import read_spool
 from recorders.errors import JournalError
 from recorders.journal import format
 from recorders.journal.store import Store, open_store
 from recorders.journal.writer import write_tail
 from recorders.records import FILLER, RECORD, Batch
 
+#: What lies beside a ring when the journal is written as segments.
+SPOOL, STACKS = ".spool", ".stacks"
 _SWEEP_AFTER_SECONDS = 600
 _GIVE_UP_AFTER_SECONDS = 7 * 86400
 _MAX_RING_BYTES = 4 << 30
@@ -54,25 +57,30 @@ class FoundRing:
 
     def save(self, store: Store) -> None:
         """Moves what a dead process left into the run's directory. Raises OSError."""
+        stem = format.stem_of(self.header)
+        segment, unpublished = read_spool(self._companion(SPOOL))
+        if unpublished:
+            store.create(segment.name_in(f"{stem}.journal"), unpublished)
+        if stacks := self._companion(STACKS):
+            store.create(f"{stem}.stacks", stacks)
         write_tail(store, self.header, self.read(self.ring.saved))
-        with contextlib.suppress(FileNotFoundError), open(_open_own(self.stacks), "rb") as file:
-            if stacks := file.read(1 << 20):
-                store.create(f"{format.stem_of(self.header)}.stacks", stacks)
         self.remove()
 
-    @property
-    def stacks(self) -> str:
-        return stacks_beside(self.path)
+    def _companion(self, suffix: str) -> bytes:
+        try:
+            with open(_open_own(beside(self.path, suffix)), "rb") as file:
+                return file.read()
+        except FileNotFoundError:
+            return b""
 
     def remove(self) -> None:
-        for path in (self.stacks, self.path):
+        for suffix in (SPOOL, f"{SPOOL}.draft", STACKS, ".ring"):
             with contextlib.suppress(OSError):
-                os.unlink(path)
+                os.unlink(beside(self.path, suffix))
 
 
-def stacks_beside(ring_path: str) -> str:
-    """Where fatal stacks go when the run's directory cannot be written in place."""
-    return ring_path.removesuffix(".ring") + ".stacks"
+def beside(ring_path: str, suffix: str) -> str:
+    return ring_path.removesuffix(".ring") + suffix
 
 
 def _open_own(path: str) -> int:
@@ -148,7 +156,7 @@ def sweep(directory: str) -> None:
             if found.live or age < _SWEEP_AFTER_SECONDS:
                 continue
             # A directory that cannot be seen from here may be in another container.
-            if "://" not in found.location and os.path.isdir(found.location):
+            if os.path.isdir(found.location):
                 found.save(open_store(found.location))
             elif age > _GIVE_UP_AFTER_SECONDS:
                 found.remove()

@@ -14,7 +14,7 @@ from recorders.capture.ring import Ring
 from recorders.capture.stacks import THREAD_PREFIX
 from recorders.capture.troubles import Troubles
 from recorders.journal import format
-from recorders.journal.store import Appender, Store, Vanished
+from recorders.journal.store import Appender, Vanished
 from recorders.records import Batch
 
 #: What is held while the directory cannot be written. Beyond it the oldest goes, and readers see
@@ -26,18 +26,16 @@ _RETRY_SECONDS = 1.0
 class Scribe:
     def __init__(
         self,
-        store: Store,
         where: str,
         header: Header,
         ring: Ring,
         counts: Counter[str],
-        *,
-        opened: Callable[[], object],
+        open_file: Callable[[], Appender],
         closed: Callable[[], object],
     ) -> None:
-        """Calls `opened` and `closed` on its thread. They may block and raise OSError."""
-        self._store, self._header, self._ring, self._counts = store, header, ring, counts
-        self._opened, self._closed = opened, closed
+        """Calls `open_file` and `closed` on its thread. They may block and raise OSError."""
+        self._header, self._ring, self._counts = header, ring, counts
+        self._open_file, self._closed = open_file, closed
         self._file: Appender | None = None
         self._lock = threading.Lock()
         #: Frames, each with the sequence number that follows it.
@@ -108,10 +106,11 @@ class Scribe:
 
     def _write(self, last: bool) -> None:
         if not self._file:
-            self._file = self._store.appender(f"{format.stem_of(self._header)}.journal")
-            self._header_missing, self._names_missing = True, self._ring.saved > 0
-            with contextlib.suppress(OSError):
-                self._opened()
+            self._file = self._open_file()
+            self._header_missing, self._names_missing = (
+                True,
+                self._names_missing or self._ring.saved > 0,
+            )
         if last:
             self._file.append(b"")
         if self._header_missing:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import time
 from typing import Protocol
 
-from recorders.errors import JournalError
+from recorders.journal.segments import Joined
 
 #: Others may read a journal, as the umask allows, but never write one.
 FILE_MODE, DIRECTORY_MODE = 0o644, 0o755
@@ -47,29 +48,44 @@ class Store(Protocol):
     def create(self, name: str, data: bytes) -> None:
         """Writes a whole file, which appears at once or not at all."""
 
-    def appender(self, name: str) -> Appender:
-        """Starts a new file."""
+    def delete(self, name: str) -> None:
+        """Removes a file."""
 
     def children(self) -> list[Store]:
         """The directories inside this one."""
 
-    def local_path(self, name: str) -> str | None:
-        """The path of a file here that can be written in place, if this store has such."""
+
+def is_url(location: str) -> bool:
+    return "://" in location and not location.startswith("file://")
+
+
+def run_location(directory: str, run: str) -> str:
+    """`DIR/RUN`, which stays right if the process changes its working directory."""
+    if is_url(directory):
+        scheme, _, path = directory.partition("://")
+        return f"{scheme}://{path.rstrip('/')}/{run}"
+    return os.path.join(_absolute(directory), run)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:
-    """For reading, or for writing whole files."""
+    """Takes a path, or a gs:// or s3:// URL. Raises ConfigError for one that cannot be used."""
     location = os.fspath(location)
-    if "://" in location:
-        raise JournalError(f"Cannot open {location}: only local directories are supported.")
-    return Directory(location)
+    if is_url(location):
+        from recorders.journal.bucket import Bucket
+
+        return Joined(Bucket(location))
+    return Joined(Directory(location))
 
 
 class Directory:
     """A directory on a local or shared file system."""
 
     def __init__(self, path: str) -> None:
-        self._path = os.path.abspath(os.path.expanduser(path))
+        self._path = _absolute(path)
 
     @property
     def location(self) -> str:
@@ -84,30 +100,46 @@ class Directory:
         return sizes
 
     def read(self, name: str, offset: int, size: int) -> bytes:
-        with open(self.local_path(name), "rb") as file:
+        with open(self._join(name), "rb") as file:
             file.seek(offset)
             return file.read(size)
 
     def create(self, name: str, data: bytes) -> None:
+        # A segment's name gives its length, so readers can tell one that is unfinished. That
+        # spares a rename, which a mounted bucket does by copying, if at all.
+        if name.endswith(".seg"):
+            self._write(name, data)
+            return
         draft = f".{name}.{os.urandom(4).hex()}.draft"
         try:
-            with open(self._open(draft), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(self.local_path(draft), self.local_path(name))
-        except BaseException:
+            self._write(draft, data)
+            try:
+                os.replace(self._join(draft), self._join(name))
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EPERM):
+                    raise
+                self._write(name, data)
+        finally:
             with contextlib.suppress(OSError):
-                os.unlink(self.local_path(draft))
-            raise
+                self.delete(draft)
+
+    def delete(self, name: str) -> None:
+        os.unlink(self._join(name))
 
     def appender(self, name: str) -> Appender:
-        return _File(self._open(name), self.local_path(name))
+        """Starts a new file."""
+        return _File(self._open(name, os.O_EXCL), self._join(name))
+
+    def _write(self, name: str, data: bytes) -> None:
+        with open(self._open(name, os.O_TRUNC), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
 
     def children(self) -> list[Store]:
         return [Directory(path) for path in sorted(e.path for e in self._entries() if e.is_dir())]
 
-    def local_path(self, name: str) -> str:
+    def _join(self, name: str) -> str:
         return os.path.join(self._path, name)
 
     def _entries(self) -> list[os.DirEntry[str]]:
@@ -117,12 +149,12 @@ class Directory:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def _open(self, name: str) -> int:
+    def _open(self, name: str, flag: int) -> int:
         # `makedirs` gives its mode to the last level only.
         for path in (os.path.dirname(self._path), self._path):
             os.makedirs(path, DIRECTORY_MODE, exist_ok=True)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
-        return os.open(self.local_path(name), flags, FILE_MODE)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC | os.O_NOFOLLOW | flag
+        return os.open(self._join(name), flags, FILE_MODE)
 
 
 class _File:

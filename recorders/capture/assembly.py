@@ -1,0 +1,146 @@
+"""Builds and starts the ring and the threads behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Mapping
+
+from recorders.analysis.timeline import Header
+from recorders.base import Recorder
+from recorders.capture import host, salvage
+from recorders.capture.history import History
+from recorders.capture.intake import Intake
+from recorders.capture.pump import Pump
+from recorders.capture.ring import Ring, RingFile, file_prefix
+from recorders.capture.scribe import Scribe
+from recorders.capture.stacks import THREAD_PREFIX, Dumper
+from recorders.capture.uploader import Uploader
+from recorders.capture.watchdog import gil_patience
+from recorders.capture.workers import Worker
+from recorders.config import Config
+from recorders.job.model import Job
+from recorders.journal import format
+from recorders.journal.store import FILE_MODE, Appender, Directory, is_url, open_store
+
+_log = logging.getLogger("recorders")
+#: How long to wait for the run's directory before leaving it to the background.
+_OPEN_SECONDS = 0.25
+_SILENCE_SECONDS = 30.0
+
+
+class Capture:
+    """Everything that runs behind one measurement."""
+
+    def __init__(
+        self, config: Config, job: Job, run_dir: str, recorders: Mapping[str, Recorder]
+    ) -> None:
+        self._config, self._run_dir = config, run_dir
+        self._store = open_store(run_dir)
+        location = self._resolve()
+        self._segments = config.segments
+        if is_url(run_dir) or config.segments is None:
+            self._segments = is_url(run_dir) or host.is_bucket_mount(location)
+        header = self._header = self._new_header(job)
+        ring = self._new_ring(location)
+
+        wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.intake = Intake(ring, wakes.put)
+        counts = self.intake.counts
+        counts["memory_ring"] += not self._file
+        self.dumper = Dumper(
+            gil_patience(config),
+            then_exit=config.abort_after_seconds is not None,
+            take_over=config.take_faulthandler,
+        )
+        scribe = Scribe(
+            run_dir, header, ring, counts, self._open_journal, self.dumper.remove_if_empty
+        )
+        history = History(self._store, run_dir, header, self.intake)
+        workers = [
+            Worker(name, recorder, header, config.interval_seconds, counts, run_dir)
+            for name, recorder in recorders.items()
+        ]
+        self.pump = Pump(
+            config, header, self.intake, wakes, scribe, history, workers, self.dumper, self.release
+        )
+        values = threading.Thread(
+            target=self.intake.late.serve, name=THREAD_PREFIX + "values", daemon=True
+        )
+        # All start now: some versions of Python refuse to start a thread at exit.
+        threads = [scribe.thread, history.thread, self.pump.thread, values]
+        for thread in threads + [worker.thread for worker in workers]:
+            thread.start()
+        scribe.tried.wait(_OPEN_SECONDS)
+
+    def release(self, saved: bool) -> None:
+        """A ring whose records are not all in the journal stays, for the next reader to save."""
+        if self._file:
+            if saved:
+                with contextlib.suppress(OSError):
+                    os.unlink(salvage.beside(self._file.path, salvage.SPOOL))
+            self._file.release(remove=saved)
+
+    def _resolve(self) -> str:
+        """The store's location, asked on another thread: a stalled mount would hang this one."""
+        found: list[str] = []
+        thread = threading.Thread(
+            target=lambda: found.append(self._store.location),
+            name=THREAD_PREFIX + "path",
+            daemon=True,
+        )
+        thread.start()
+        thread.join(_OPEN_SECONDS)
+        return found[0] if found else self._run_dir
+
+    def _new_header(self, job: Job) -> Header:
+        config, offset = self._config, host.offset_ns()
+        delay = config.drain_seconds + (config.upload_seconds if self._segments else 0)
+        return Header(
+            id=format.new_id(offset),
+            job=job,
+            start_ns=time.monotonic_ns(),
+            offset_ns=offset,
+            clock=host.clock(),
+            limits=config.limits,
+            rates=config.rates,
+            window_seconds=config.window_seconds,
+            silence_seconds=_SILENCE_SECONDS + 2 * delay,
+            birth=host.birth(os.getpid()),
+            ring_dir=os.path.abspath(config.ring_dir),
+        )
+
+    def _new_ring(self, location: str) -> Ring:
+        header, events = self._header, self._config.ring_events
+        label = salvage.ring_label(header, location)
+        self._file: RingFile | None = None
+        try:
+            self._file = RingFile(header.ring_dir, file_prefix(location) + header.id, events, label)
+        except Exception as error:
+            _log.warning(
+                "No ring in %s (%s). Events are kept in memory, so a kill can lose the last "
+                "second. Set ring_dir to a tmpfs with room.",
+                header.ring_dir,
+                error,
+            )
+        return Ring(self._file.buffer) if self._file else Ring.in_memory(events)
+
+    def _open_journal(self) -> Appender:
+        """On the scribe's thread."""
+        stem = format.stem_of(self._header)
+        journal: Appender
+        if self._segments:
+            spool = salvage.beside(self._file.path, salvage.SPOOL) if self._file else None
+            journal = Uploader(self._store, f"{stem}.journal", spool, self._config.upload_seconds)
+            stacks = self._file and salvage.beside(self._file.path, salvage.STACKS)
+        else:
+            journal = Directory(self._run_dir).appender(f"{stem}.journal")
+            stacks = os.path.join(self._run_dir, f"{stem}.stacks")
+        if stacks:
+            with contextlib.suppress(OSError):
+                self.dumper.open(stacks, 0o600 if self._segments else FILE_MODE)
+        return journal
