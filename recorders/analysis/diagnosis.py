@@ -1,20 +1,25 @@
-"""Crashes, hangs and stragglers, from every rank's attempts."""
+"""Crashes, hangs and stragglers, from every rank's attempts.
+
+A training process runs this over its own rank at every export, so that case must stay cheap.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from recorders.analysis.accounts import Books
+from recorders.analysis.crashes import find_crashes
+from recorders.analysis.hangs import find_hangs
+from recorders.analysis.lineup import line_up
 from recorders.analysis.summary import Finding
 
 
 def diagnose(
     ranks: Mapping[tuple[str, int], Books], leader: tuple[str, int]
 ) -> tuple[list[Finding], list[str]]:
-    """The findings, and sentences on what could not be told."""
-    return [
-        Finding("crash", f"crash/{a.timeline.header.id}/{a.index}", a.outcome, rank, role)
-        for (role, rank), books in ranks.items()
-        for a in books.accounts
-        if a.ended_badly
-    ], []
+    """The findings in order of time, and sentences on what could not be told."""
+    members = line_up(ranks, leader)
+    findings, hung = find_hangs(members)
+    findings += find_crashes(members, hung)
+    notes: list[str] = []
+    return sorted(findings, key=lambda finding: finding.time or 0), notes

@@ -1,0 +1,243 @@
+"""Separates the first failure from those that it caused."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from recorders.analysis import lineup
+from recorders.analysis.deaths import SYNC, Death
+from recorders.analysis.histogram import median
+from recorders.analysis.lineup import GRACE, SECOND, Member
+from recorders.analysis.state import OTHER, STEP
+from recorders.analysis.summary import CUSTOM, Finding
+
+#: Processes that one signal ends do not all stop at the same instant.
+_AT_ONCE = SECOND // 20
+
+
+@dataclass(frozen=True)
+class _Dead:
+    member: Member
+    death: Death
+
+    @property
+    def time(self) -> int:
+        return self.member.sign
+
+    @property
+    def unexplained(self) -> bool:
+        """Something outside ended it without asking."""
+        return self.death.kind == "silent" or self.death.details.get("signal") == "SIGKILL"
+
+
+def find_crashes(members: Sequence[Member], hung: Collection[Member]) -> list[Finding]:
+    """One finding for each group of ranks that went down together.
+
+    The end of those in `hung` is explained by a hang, unless one had a failure of its own.
+    """
+    roles = len({member.job.role for member in members}) > 1
+    alone = len({member.key for member in members}) == 1
+    findings = []
+    for wave in _waves([_Dead(member, member.death) for member in members if member.death]):
+        if any(dead.member in hung for dead in wave):
+            # NCCL's watchdog ends a rank that waits too long with SIGABRT.
+            wave = [
+                dead
+                for dead in wave
+                if dead.death.kind == "own" and dead.death.details.get("signal") != "SIGABRT"
+            ]
+        if wave:
+            findings.append(_finding(wave, members, roles=roles, alone=alone))
+    return findings
+
+
+def _waves(deaths: list[_Dead]) -> list[list[_Dead]]:
+    """A rank went down with an earlier one if it got no further, and ended before the restart."""
+    waves: list[tuple[list[_Dead], set[tuple[str, int]]]] = []
+    for dead in sorted(deaths, key=lambda dead: dead.time):
+        for wave, keys in reversed(waves[-8:]):
+            if dead.member.key not in keys and _follows(dead, wave[0]):
+                wave.append(dead)
+                keys.add(dead.member.key)
+                break
+        else:
+            waves.append(([dead], {dead.member.key}))
+    return [wave for wave, _ in waves]
+
+
+def _follows(dead: _Dead, first: _Dead) -> bool:
+    member, restart = dead.member, first.member.successor
+    if restart:
+        # Its own start may be skewed, so ask which of the two attempts began nearer to it.
+        later = abs(member.start - restart.start) < abs(member.start - first.member.start)
+        if (later and member.start > first.time) or dead.time > restart.start + GRACE:
+            return False
+    if dead.death.kind == "own" and "signal" not in dead.death.details:
+        return dead.time <= first.time + GRACE
+    return member.progress <= first.time + GRACE
+
+
+def _margin(wave: Sequence[_Dead]) -> int:
+    """How much later than its last sign of life a silent rank may have died."""
+    members = [dead.member for dead in wave]
+    return 3 * max(member.drain for member in members) // 2 + lineup.tolerance(members) + _AT_ONCE
+
+
+def _first(wave: list[_Dead]) -> list[_Dead]:
+    """Those that may have failed first. One, where the evidence allows."""
+    margin = _margin(wave)
+    causes = [dead for dead in wave if dead.death.kind not in ("peer", "timeout")]
+    if not causes:
+        return wave
+    early = [dead for dead in causes if dead.time <= causes[0].time + margin]
+    if own := [dead for dead in early if dead.death.kind in ("own", "aborted")]:
+        # Where a lost peer's error was not recognised, it still came in `sync`.
+        outside = [dead for dead in own if dead.death.phase != SYNC]
+        silent = [d for d in early if d.unexplained and d.death.phase != SYNC]
+        if outside or not silent or len(own) == 1:
+            return (outside or own)[:1]
+    # A launcher sends SIGTERM because a rank has died.
+    early = [dead for dead in early if dead.unexplained] or early
+    if len(early) == 1:
+        return early
+    # An error from a lost peer proves that one went before the launcher ended the rest.
+    return _behind(early, proven=len(causes) < len(wave)) or early
+
+
+def _behind(early: list[_Dead], *, proven: bool) -> list[_Dead]:
+    """The one rank that had stopped while the others went on to wait for it, if there is one."""
+    if not all(_complete(dead.member) for dead in early):
+        return []
+
+    def reach(dead: _Dead) -> tuple[int, bool, int]:
+        account = dead.member.account
+        step = account.position.step
+        return -1 if step is None else step, dead.death.phase == SYNC, _moved(dead.member)
+
+    if len({dead.member.world for dead in early}) > 1:
+        return []
+    last, *others = sorted(early, key=reach)
+    slack = lineup.tolerance(dead.member for dead in early)
+    if proven:
+        # Where all stand at one place, only the order of their last events is left.
+        places = {
+            (dead.member.account.position.step, dead.death.phase) for dead in (last, others[0])
+        }
+        return [last] if len(places) > 1 or (not slack and last.death.phase != SYNC) else []
+    usual = _usual(last.member)
+    if usual is None or last.death.phase == SYNC:
+        return []
+    overdue = max(_moved(last.member) + 2 * usual, last.time) + _AT_ONCE // 10
+    ahead = all(_moved(dead.member) > overdue for dead in others)
+    same_place = lineup.common((d.member.account.position.step, d.death.phase) for d in others)
+    waiting = same_place is not None and same_place[1] in (SYNC, STEP)
+    further = reach(others[0])[:2] > reach(last)[:2] or others[0].death.phase != last.death.phase
+    return [last] if ahead and further and (waiting or not last.member.drain) else []
+
+
+def _complete(member: Member) -> bool:
+    """Whether its last events are known, rather than left in a ring on another host."""
+    timeline = member.account.timeline
+    return not member.drain or bool(member.account.state.end) or getattr(timeline, "salvaged", True)
+
+
+def _moved(member: Member) -> int:
+    """When its training thread last went from one place to another."""
+    account = member.account
+    return max(account.position.since, account.progress) + member.shift
+
+
+def _usual(member: Member) -> int | None:
+    """How long it usually stays where it was last seen."""
+    state, phase = member.account.timeline.state, member.account.position.phase
+    if phase == OTHER:
+        return member.account.end.totals.get(OTHER, 0) // max(1, member.account.end.rows)
+    label = state.sections.get(phase) or state.labels.get(phase) or state.labels.get(CUSTOM + phase)
+    return median(samples) if label and (samples := label.samples()) else None
+
+
+def _finding(wave: list[_Dead], members: Sequence[Member], *, roles: bool, alone: bool) -> Finding:
+    first = _first(wave)
+    chosen = set(map(id, first))
+    others = [dead for dead in wave if id(dead) not in chosen]
+    # The lowest rank, so that the id does not depend on whose last records were read.
+    shown = min(first, key=lambda dead: (not dead.member.job.leader, dead.member.key))
+    member, death = shown.member, shown.death
+    step = member.account.position.step
+    details: dict[str, Any] = dict(death.details)
+    if len(first) == 1:
+        where = lineup.place(step, death.phase, death.actor, death.endpoint)
+        message = f"{lineup.subject([member.job], roles=roles)} {death.verb} {where}"
+        message += f": {death.words.rstrip('.')}." if death.words else "."
+        message += _comment(member, death, alone=alone)
+    else:
+        details["suspects"] = lineup.listing(dead.member for dead in first)
+        message = _together(first, shown, wave, members, roles=roles)
+    if others:
+        details["brought_down"] = lineup.listing(dead.member for dead in others)
+        names = lineup.name_ranks((dead.member.key for dead in others), roles=roles)
+        message += f" Then {names} went down too."
+    if not details.get("suspects") and death.kind in ("peer", "timeout"):
+        details["suspects"] = {}
+    return Finding(
+        "crash",
+        f"crash/{member.id}",
+        message,
+        rank=member.job.rank if len(first) == 1 else None,
+        role=lineup.common(dead.member.job.role for dead in first),
+        host=lineup.common(dead.member.job.host for dead in first) or None,
+        step=step,
+        phase=lineup.common(dead.death.phase for dead in first),
+        actor=lineup.common(dead.death.actor for dead in first),
+        endpoint=lineup.common(dead.death.endpoint for dead in first),
+        time=shown.time / 1e9,
+        details=details,
+    )
+
+
+def _comment(member: Member, death: Death, *, alone: bool) -> str:
+    if not member.account.ended_badly:
+        return " The exception was caught, and no step followed."
+    if death.kind in ("peer", "timeout") and member.job.world_size > 1:
+        hint = ": `recorders report` compares them" if alone else ""
+        return f" It was waiting for other ranks, so the cause is probably one of those{hint}."
+    if death.kind != "silent":
+        return ""
+    if alone and member.job.world_size > 1:
+        return " It was killed, perhaps by the launcher after another rank had failed."
+    return " It left no traceback: it was killed, or its host was lost."
+
+
+def _together(
+    first: list[_Dead], shown: _Dead, wave: list[_Dead], members: Sequence[Member], *, roles: bool
+) -> str:
+    step = shown.member.account.position.step
+    when = "before the first step" if step is None else f"at step {step}"
+    verb = lineup.common(dead.death.verb for dead in first) or "ended"
+    subject = lineup.subject([dead.member.job for dead in first], roles=roles)
+    if shown.death.kind in ("peer", "timeout"):
+        return (
+            f"{subject} lost contact with another rank {when}, and none shows a cause of its own."
+        )
+    fallen = {dead.member for dead in first}
+    present = [
+        member
+        for member in members
+        if member in fallen
+        or (
+            member.start <= shown.time
+            and (member.sign >= wave[0].time or member.account.outcome == "running")
+            and not (member.successor and member.successor.start <= shown.time)
+        )
+    ]
+    if len(present) == len(first):
+        return (
+            f"All {len(first)} ranks {verb} together {when}. No single rank can be blamed: "
+            "it looks as if the whole job was ended from outside."
+        )
+    host = lineup.common(dead.member.job.host for dead in first)
+    if host and all(member in fallen for member in present if member.job.host == host):
+        return f"{subject} {verb} together {when}, before any other host's: look at that host."
+    return f"{subject} {verb} together {when}. Which of them was first cannot be told."
