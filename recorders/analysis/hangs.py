@@ -270,7 +270,7 @@ def _finding(
     others = [
         s for s in seen if s not in chosen and (s.stall or s.member.account.outcome != "completed")
     ]
-    seconds = (
+    length = (
         max(s.stall.suspect.own if s.stall else 0 for s in seen) or episode.end - episode.start
     )
     seconds = max(length, 0 if shown.stall else _stood_still(member)) / 1e9
