@@ -74,12 +74,29 @@ def test_unusable_directories_are_named():
     assert "FAILED ring_dir: absent cannot be written" in text
 
 
-def test_a_store_is_probed_and_left_empty():
-    fsspec = pytest.importorskip("fsspec")
-    status, text = run("doctor", "--dir=memory://doctor")
-    assert status == 0, text
-    assert "an object was written" in text
-    assert fsspec.filesystem("memory").find("/doctor") == []
+def test_a_bucket_is_probed_and_left_empty():
+    moto = pytest.importorskip("moto.server")
+    s3fs = pytest.importorskip("s3fs")
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        url = "http://{}:{}".format(*server.get_host_and_port())
+        store = s3fs.S3FileSystem(endpoint_url=url, key="x", secret="x")
+        store.mkdir("doctor")
+        env = {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": "x", "AWS_SECRET_ACCESS_KEY": "x"}
+        good, bad = (cli("doctor", f"--dir=s3://{name}/runs", env=env) for name in ("doctor", "no"))
+        assert store.find("doctor") == []
+    finally:
+        server.stop()
+    assert (good.returncode, bad.returncode) == (0, 1), good.stdout
+    assert "an object was written" in good.stdout
+    assert "Check that the bucket exists" in bad.stdout
+
+
+def test_a_password_in_dir_is_refused_and_not_shown():
+    status, text = run("doctor", "--dir=s3://user:hunter2@bucket")
+    assert status == 1
+    assert "hunter2" not in text
 
 
 def test_a_real_runs_metrics_file_is_left_alone():

@@ -107,20 +107,20 @@ def _check_dir(directory: str, key: str) -> str:
 
 
 def _check_store(url: str) -> str:
-    try:
-        import fsspec  # type: ignore[import-untyped, unused-ignore]
+    from recorders.journal.bucket import Bucket
 
-        store, path = fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
+    bucket, probe = Bucket(url), f".doctor-{uuid.uuid4().hex[:8]}"
+    try:
+        bucket.create(probe, b"test")
+        bucket.read(probe, 0, 4)
+        bucket.files(probe)
+        bucket.delete(probe)
+    except OSError as error:
         raise RecordersError(
-            f"{error}. For gs:// or s3://, install the extra 'gcs' or 's3': "
-            'run pip install ".[gcs]" in a clone of recorders.'
+            f"{bucket.location} cannot be used: {error}. Check that the bucket exists, and that "
+            "your credentials may create, read, list and delete its objects."
         ) from None
-    probe = f"{path.rstrip('/')}/.doctor-{uuid.uuid4().hex[:8]}"
-    store.pipe_file(probe, b"test")
-    store.cat_file(probe)
-    store.rm_file(probe)
-    return f"an object was written to {url}, read and removed"
+    return f"an object was written to {bucket.location}, read and removed"
 
 
 def _check_ring_dir(config: Config) -> str:

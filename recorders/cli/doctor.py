@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -92,6 +93,7 @@ def _settings(config: Config) -> dict[str, Any]:
     settings = asdict(replace(config, recorder_spec={}))
     settings |= settings.pop("limits") | settings.pop("rates")
     settings["recorder_spec"] = _masked(config.recorder_spec)
+    settings["dir"] = re.sub(r"(?<=://).*@", "***@", config.dir)
     settings["metadata"] = dict(config.metadata)
     return settings
 
