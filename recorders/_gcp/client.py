@@ -91,11 +91,9 @@ def build_requests(project: str, batch: Batch, time_ns: int, since_ns: int) -> I
         for series in batch.series[first : first + MAX_SERIES_PER_REQUEST]:
             message = request.time_series.add()
             message.CopyFrom(shared)
-            message.metric.type = series.type
+            message.metric.type, message.unit = series.type, series.unit
             for key, text in series.labels.items():
                 message.metric.labels[key] = text
-            if series.unit:
-                message.unit, message.description = series.unit, series.description
             point, value = message.points[0], series.value
             if isinstance(value, float):
                 message.value_type, point.value.double_value = MetricDescriptor.DOUBLE, value

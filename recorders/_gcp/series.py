@@ -70,7 +70,6 @@ class Series(NamedTuple):
     labels: Labels
     value: bool | int | float | Distribution
     unit: str = ""
-    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -215,7 +214,7 @@ class CustomMetrics:
                 continue
             labels = {key: label_value(value) for key, value in sample.labels.items()}
             kind = CUSTOM_PREFIX + metric.name
-            series = Series(kind, labels, sample.value, metric.unit, metric.meaning)
+            series = Series(kind, labels, sample.value, metric.unit)
             found[(kind, *labels.values())] = series
             if "category" in labels:
                 self._categories[labels["category"]] = series._replace(value=0.0)
@@ -223,5 +222,5 @@ class CustomMetrics:
         if (steps := update.summary.process_step_time).count:
             kind = CUSTOM_PREFIX + STEP_SECONDS.name
             value = Distribution(steps, self._histogram.read(update.summary))
-            everything.append(Series(kind, {}, value, STEP_SECONDS.unit, STEP_SECONDS.meaning))
+            everything.append(Series(kind, {}, value, STEP_SECONDS.unit))
         return everything

@@ -115,7 +115,7 @@ class CloudMonitoringEmulator:
         """The newest value of the one series that matches, or None if none does."""
         found = self.series(name, **labels)
         if len(found) > 1:
-            raise LookupError(f"{len(found)} series match {name!r}. Add labels to choose one.")
+            raise LookupError(f"{len(found)} series match {name!r}. Add labels or a prefix.")
         return found[0].value if found else None
 
     def fail(

@@ -15,6 +15,8 @@ def _own_notes(tmp_path_factory, monkeypatch):
     path = str(tmp_path_factory.mktemp("tmp"))
     monkeypatch.setenv("TMPDIR", path)
     monkeypatch.setenv("CLOUDSDK_CONFIG", path)
+    # Google's libraries print one on the oldest Python that we support.
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore::FutureWarning")
     monkeypatch.setattr(tempfile, "tempdir", path)
     for name in (
         "GOOGLE_APPLICATION_CREDENTIALS",

@@ -1,13 +1,18 @@
 """Finding credentials and labels, with a metadata server and a token service on loopback."""
 
+import datetime
+import functools
+import ipaddress
 import json
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 import pytest
-from cryptography.hazmat.primitives import serialization
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from google.cloud.monitoring_v3.services.metric_service.transports import MetricServiceGrpcTransport
 
@@ -16,6 +21,7 @@ from recorders.gcp import CloudMonitoringRecorder
 from tests.gcp.updates import update
 
 TOKEN = "made-up-access-token"
+CREATE_CHANNEL = MetricServiceGrpcTransport.create_channel
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -60,6 +66,7 @@ def google(monkeypatch):
     }
     monkeypatch.setenv("GCE_METADATA_HOST", f"127.0.0.1:{server.server_port}")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("no_grpc_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.awake.set()
@@ -199,3 +206,37 @@ def test_a_missing_project_gives_the_fix(log_in, google):
     google.values.clear()
     with pytest.raises(RecordersError, match="project=PROJECT_ID"):
         CloudMonitoringRecorder().export(update())
+
+
+def self_signed(private_key):
+    key = serialization.load_pem_private_key(private_key.encode(), None)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "127.0.0.1")])
+    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    certificate = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
+    return certificate.public_bytes(serialization.Encoding.PEM)
+
+
+def test_googles_own_channel_carries_the_token_over_tls(log_in, private_key, monkeypatch):
+    log_in("p")
+    certificate, tokens = self_signed(private_key), []
+
+    def create(request, context):
+        tokens.append(dict(context.invocation_metadata())["authorization"])
+        return b""
+
+    methods = {"CreateTimeSeries": grpc.unary_unary_rpc_method_handler(create)}
+    service = grpc.method_handlers_generic_handler("google.monitoring.v3.MetricService", methods)
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    identity = grpc.ssl_server_credentials([(private_key.encode(), certificate)])
+    host = f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', identity)}"
+    trust = grpc.ssl_channel_credentials(certificate)
+    to_loopback = functools.partial(CREATE_CHANNEL, host, ssl_credentials=trust)
+    monkeypatch.setattr(MetricServiceGrpcTransport, "create_channel", to_loopback)
+    server.start()
+    try:
+        CloudMonitoringRecorder().export(update())
+    finally:
+        server.stop(1).wait()
+    assert tokens == [f"Bearer {TOKEN}"] * 3

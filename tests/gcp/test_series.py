@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from recorders import ConfigError
+from recorders import ConfigError, Event, measurement
 from recorders.analysis.summary import CATEGORIES, StepTimes, Window
 from recorders.gcp import CloudMonitoringRecorder
 from recorders.metrics import STEP_SECONDS_BOUNDS, samples
@@ -290,3 +291,30 @@ def test_selecting_the_recorder_imports_no_sdk():
         print([name for name in sys.modules if name.startswith(("google.", "grpc"))])
     """)
     assert result.stdout == "[]\n", result.stderr
+
+
+def test_options_and_an_overlay_come_from_a_file_as_people_write_it(emulator):
+    Path("job.yaml").write_text(
+        f"""
+        recorder_type: gcp:gcp
+        shutdown_seconds: 60
+        recorder_spec:
+          emulator: {emulator.address}
+          project: 123456
+          replica_id: 2
+          workload: "False"
+          overlay:
+            metric:
+              labels: {{environment: prod}}
+            resource:
+              type: k8s_cluster
+              labels: {{location: us-east5, cluster_name: training}}
+        """,
+        encoding="utf-8-sig",
+        newline="\r\n",
+    )
+    with measurement.initialize("job.yaml"):
+        measurement.record(Event.START_STEP, 7)
+    (series,) = emulator.series("step", environment="prod", replica_id="2", cluster_name="training")
+    assert (series.project, series.value) == ("123456", 7)
+    assert not emulator.series("goodput_time") and emulator.refusals == []

@@ -1,0 +1,1 @@
+"""The small training job that `recorders demo` runs."""
