@@ -55,6 +55,11 @@ def command(keep: Path | None, steps: int) -> None:
     with tempfile.TemporaryDirectory(prefix="recorders-demo-") as work:
         run = time.strftime("demo-%Y%m%d-%H%M%S") if keep else "demo"
         run_dir = (keep or Path(work)) / run
+        try:
+            run_dir.mkdir(parents=True)
+        except OSError as error:
+            message = f"{printable(run_dir)} cannot be created: {error.strerror}. Choose another."
+            raise click.BadParameter(message, param_hint="--dir") from None
         with CloudMonitoringEmulator() as emulator:
             console.print(f"A Cloud Monitoring emulator is listening on {emulator.address}.")
             config = {

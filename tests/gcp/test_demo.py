@@ -51,6 +51,12 @@ def test_the_demo_fails_if_a_write_is_refused(monkeypatch):
     assert result.exit_code == 1 and "writes were refused" in result.output
 
 
+def test_a_directory_that_cannot_be_made_is_refused_before_training():
+    Path("file").touch()
+    result = CliRunner().invoke(main, ["demo", "--dir=file/runs"])
+    assert result.exit_code == 2 and "cannot be created" in result.output
+
+
 def test_without_the_extra_the_demo_says_what_to_install():
     source = "import sys; sys.modules['grpc'] = None; import recorders.__main__"
     result = python(source, "demo")
