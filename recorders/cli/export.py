@@ -1,0 +1,91 @@
+"""`recorders export`."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import io
+import sys
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, cast
+
+import click
+
+from recorders.analysis.timeline import Header
+from recorders.cli._reading import output, progress
+from recorders.events import Entry
+from recorders.journal.jsonl import lines
+from recorders.journal.parquet import write_parquet
+from recorders.report.trace import write_trace
+from recorders.runs import Run
+
+
+def _processes(
+    run: Run, advance: Callable[[int, int], None]
+) -> Iterator[tuple[Header, Iterator[Entry]]]:
+    """By role, rank and start."""
+    total, done = sum(process.timeline.state.next for process in run.processes), 0
+
+    def counted(entries: Iterator[Entry]) -> Iterator[Entry]:
+        nonlocal done
+        for index, entry in enumerate(entries):
+            done += 1 + len(entry.values)
+            if index % 4096 == 0:
+                advance(done, total)
+            yield entry
+
+    def order(header: Header) -> tuple[object, ...]:
+        return header.job.role, header.job.rank, header.start_ns + header.offset_ns, header.id
+
+    for process in sorted(run.processes, key=lambda process: order(process.timeline.header)):
+        yield process.timeline.header, counted(process.entries())
+
+
+def _origin(run: Run) -> int:
+    """The epoch nanoseconds of the first event."""
+    timelines = [process.timeline for process in run.processes if process.timeline.state.attempts]
+    return min((t.state.attempts[0].start.time + t.header.offset_ns for t in timelines), default=0)
+
+
+@click.command("export")
+@click.argument("run_dir")
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["jsonl", "parquet", "trace"], case_sensitive=False),
+    help="jsonl, unless FILE ends in .parquet.",
+)
+@click.option(
+    "-o",
+    "--output",
+    "path",
+    metavar="FILE",
+    default="-",
+    help="Standard output unless given. A name that ends in .gz is compressed.",
+)
+def command(run_dir: str, kind: str | None, path: str) -> None:
+    """Write a run's events as JSON Lines, as Parquet, or as a trace for Perfetto."""
+    kind = kind or ("parquet" if path.endswith(".parquet") else "jsonl")
+    to_screen = path == "-" and sys.stdout.isatty()
+    if kind == "parquet" and to_screen:
+        raise click.UsageError("Parquet is not text. Give a file: --output events.parquet")
+    with progress("Reading") as advance:
+        run = Run(run_dir).refresh(advance)
+    _ = run.leader
+    for process in run.processes:
+        for warning in process.warnings():
+            click.echo(f"Warning: {warning}", err=True)
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(output(path))
+        if path.endswith(".gz"):
+            packed = gzip.GzipFile("", "wb", 6, file)
+            file = cast(BinaryIO, stack.enter_context(io.BufferedWriter(packed, 1 << 16)))
+        advance = (lambda *_: None) if to_screen else stack.enter_context(progress("Writing"))
+        processes = _processes(run, advance)
+        if kind == "parquet":
+            write_parquet(processes, file)
+        elif kind == "trace":
+            write_trace(processes, _origin(run), file)
+        else:
+            for header, entries in processes:
+                file.writelines(line.encode() for line in lines(header, entries))

@@ -1,0 +1,105 @@
+"""Adds the events of JSON Lines, or of ml-goodput-measurement's log, to a run: all or none."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterable, Sequence
+from typing import IO
+
+from recorders.errors import JournalError
+from recorders.journal import documents, format, goodput, planning
+from recorders.journal.fields import shown
+from recorders.journal.jsonl import LineReader
+from recorders.journal.planning import Draft, Known
+from recorders.journal.store import Store
+from recorders.journal.table import Haul, Table
+from recorders.journal.writer import journal_bytes
+from recorders.records import NAME_CAPS
+from recorders.text import printable
+
+
+def _refusal(cause: object) -> JournalError:
+    return JournalError(f"{printable(cause)}. Nothing was imported.")
+
+
+def read(files: Iterable[tuple[str, IO[bytes]]], only_run: str | None = None) -> Haul:
+    """Takes names for messages, and contents. Raises JournalError for the first bad line."""
+    haul = Haul(only_run)
+    ours, theirs = LineReader(haul), goodput.GoodputReader(haul)
+    names = []
+    for name, stream in files:
+        names.append(name)
+        try:
+            for number, line in documents.objects(stream):
+                try:
+                    (theirs if goodput.recognises(line) else ours).read(line)
+                except ValueError as error:
+                    raise documents.BadLine(number, error) from None
+        except (documents.BadLine, OSError) as error:
+            raise _refusal(f"{name}, {error}") from None
+    theirs.finish()
+    if len(runs := sorted(haul.runs - {""})) > 1:
+        listed = ", ".join(map(shown, runs[:10]))
+        raise _refusal(f"These events are of {len(runs)} runs: {listed}. Choose one with --run")
+    if not haul.table.times:
+        wanted = "" if only_run is None else f" of the run {shown(only_run)}"
+        raise _refusal(
+            f"There are no events{wanted} in {', '.join(names)}. Give JSON Lines with `time` and "
+            "`event`, or ml-goodput-measurement's log from `gcloud logging read --format=json`"
+        )
+    return haul
+
+
+def _journal(table: Table, draft: Draft) -> bytes:
+    header, rows = draft
+    who = f"Rank {header.job.rank}"
+    if len({key for shape in table.shapes(rows) for key in shape.keys}) > NAME_CAPS["value"]:
+        raise _refusal(f"{who} has over {NAME_CAPS['value']} different names among its values")
+    frames = list(journal_bytes(header, table.entries(rows, header.offset_ns)))
+    if max(map(len, frames)) > format.MAX_PAYLOAD:
+        raise _refusal(f"{who} has over 16 MiB of details or metadata in one place")
+    return b"".join(frames)
+
+
+def journals(haul: Haul, known: Sequence[Known], run: str) -> tuple[dict[str, bytes], int]:
+    """The files to write, empty for those to remove, and the count of events that are new."""
+    try:
+        plan = planning.plan(haul, known, run)
+    except ValueError as error:
+        raise _refusal(f"The lines are ambiguous: {error}") from None
+    files = {format.stem_of(draft.header): _journal(haul.table, draft) for draft in plan.write}
+    files.update((format.stem_of(header), b"") for header in plan.remove)
+    return {f"{stem}.journal": data for stem, data in files.items()}, plan.new_events
+
+
+def convert(data: bytes, run: str = "imported") -> dict[str, bytes]:
+    """The journals that a file of either format gives in a new run. Raises only JournalError."""
+    return journals(read([("the file", io.BytesIO(data))]), [], run)[0]
+
+
+def _put(store: Store, name: str, data: bytes) -> None:
+    if not data and (path := store.local_path(name)):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    else:
+        # Readers pass over an empty file.
+        store.create(name, data)
+
+
+def commit(store: Store, files: dict[str, bytes]) -> None:
+    """Writes them all. If one fails, puts back what was there. Raises JournalError."""
+    before: dict[str, bytes] = {}
+    try:
+        sizes = store.files()
+        for name, data in files.items():
+            before[name] = store.read(name, 0, sizes[name]) if sizes.get(name) else b""
+            _put(store, name, data)
+    except BaseException as error:
+        for name, data in before.items():
+            with contextlib.suppress(OSError):
+                _put(store, name, data)
+        if isinstance(error, OSError):
+            raise _refusal(f"Cannot write to {store.location}: {error}") from error
+        raise
