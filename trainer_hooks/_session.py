@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
@@ -44,19 +45,20 @@ class Session:
         `began_ns` is a `time.monotonic_ns()` at which the job really began.
         Raises `ConfigError` for bad configuration, so call it before training and unguarded.
         """
-        if not self.active:
-            running = measurement.current()
-            if running is None:
-                keys = {
-                    k: v for k, v in known.items() if f"RECORDERS_{k.upper()}" not in os.environ
-                }
-                self._joined = measurement.initialize(self._config, **{**keys, **self._keys})
-                _started_with[:] = [self._joined, self._config, self._keys]
-            else:
-                self._joined = running
-                self._warn_of_unused_arguments(running)
-            self._owner = running is None
-        measurement.record_at(began_ns or time.monotonic_ns(), Event.START_JOB)
+        if self.active:
+            return
+        running = measurement.current()
+        self._owner = running is None
+        if running is None:
+            keys = {k: v for k, v in known.items() if f"RECORDERS_{k.upper()}" not in os.environ}
+            running = measurement.initialize(self._config, **{**keys, **self._keys})
+            _started_with[:] = [running, self._config, self._keys]
+        else:
+            self._warn_of_unused_arguments(running)
+        self._joined = running
+        if running not in _open_jobs:
+            _open_jobs.add(running)
+            measurement.record_at(began_ns or time.monotonic_ns(), Event.START_JOB)
 
     def end(self, error: BaseException | None = None) -> None:
         """Says that training returned, or raised `error`. Does nothing unless active.
@@ -66,10 +68,11 @@ class Session:
         """
         if not self.active:
             return
-        self._joined = None
+        joined, self._joined = self._joined, None
         if error is not None:
             measurement.record_failure(error)
         if error is not None or self._owner:
+            _open_jobs.discard(joined)
             measurement.record(Event.END_JOB)
         if self._owner:
             measurement.shutdown()
@@ -98,6 +101,8 @@ class Session:
 
 #: The latest measurement that a session started, with its config and keys.
 _started_with: list[Any] = []
+#: The measurements in which a session has opened the job.
+_open_jobs: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def guarded(function: Callable[_P, _R]) -> Callable[_P, _R | None]:

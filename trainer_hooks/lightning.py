@@ -1,0 +1,16 @@
+"""Measures Lightning's trainer: `Trainer(..., callbacks=[MeasurementCallback()])`."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer_hooks._lightning import MeasurementCallback
+
+__all__ = ["MeasurementCallback"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from trainer_hooks import _lightning
+
+    return getattr(_lightning, name)
