@@ -22,4 +22,10 @@ def diagnose(
     findings, hung = find_hangs(members)
     findings += find_crashes(members, hung)
     notes: list[str] = []
+    if len(ranks) > 1:
+        # It needs numpy, which a training process must not be made to import.
+        from recorders.analysis.stragglers import find_stragglers
+
+        slow, notes = find_stragglers(members)
+        findings += slow
     return sorted(findings, key=lambda finding: finding.time or 0), notes
