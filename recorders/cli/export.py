@@ -11,7 +11,7 @@ from typing import BinaryIO, cast
 
 import click
 
-from recorders.analysis.timeline import Header
+from recorders.analysis.timeline import Header, Timeline
 from recorders.cli._reading import output, progress
 from recorders.events import Entry
 from recorders.journal.jsonl import lines
@@ -22,7 +22,7 @@ from recorders.runs import Run
 
 def _processes(
     run: Run, advance: Callable[[int, int], None]
-) -> Iterator[tuple[Header, Iterator[Entry]]]:
+) -> Iterator[tuple[Timeline, Iterator[Entry]]]:
     """By role, rank and start."""
     total, done = sum(process.timeline.state.next for process in run.processes), 0
 
@@ -38,7 +38,7 @@ def _processes(
         return header.job.role, header.job.rank, header.start_ns + header.offset_ns, header.id
 
     for process in sorted(run.processes, key=lambda process: order(process.timeline.header)):
-        yield process.timeline.header, counted(process.entries())
+        yield process.timeline, counted(process.entries())
 
 
 def _origin(run: Run) -> int:
@@ -87,5 +87,5 @@ def command(run_dir: str, kind: str | None, path: str) -> None:
         elif kind == "trace":
             write_trace(processes, _origin(run), file)
         else:
-            for header, entries in processes:
-                file.writelines(line.encode() for line in lines(header, entries))
+            for timeline, entries in processes:
+                file.writelines(line.encode() for line in lines(timeline, entries))

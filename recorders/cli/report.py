@@ -6,8 +6,9 @@ import json
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import click
@@ -146,16 +147,21 @@ def _read_children(
         stores = parent.store.children()
     except OSError as error:
         raise JournalError(f"Cannot list {parent.store.location}: {error}") from error
-    summaries, unreadable = [], {}
+    summaries, unreadable = {}, {}
     with progress("Reading runs") as advance:
         for done, store in enumerate(stores):
             try:
                 run = Run(store, earlier_runs=earlier)
-                if run.refresh(lambda *_, done=done: advance(done, len(stores))).processes:  # type: ignore[misc]
-                    summaries.append(summarize(run))
+                if run.refresh(lambda *_, done=done: advance(done, len(stores))).processes:
+                    summaries[store.location.rpartition("/")[2]] = summarize(run)
             except RecordersError as error:
                 unreadable[store.location] = str(error)
-    return summaries, unreadable
+    # An imported or copied run keeps its name, so only its directory tells it from the original.
+    names = Counter(summary.run for summary in summaries.values())
+    return [
+        replace(summary, run=directory) if names[summary.run] > 1 else summary
+        for directory, summary in summaries.items()
+    ], unreadable
 
 
 def _show_many(

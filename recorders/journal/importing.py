@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import os
 from collections.abc import Iterable, Sequence
 from typing import IO
 
@@ -16,7 +15,7 @@ from recorders.journal.planning import Draft, Known
 from recorders.journal.store import Store
 from recorders.journal.table import Haul, Table
 from recorders.journal.writer import journal_bytes
-from recorders.records import NAME_CAPS
+from recorders.records import NAME_CAPS, Batch
 from recorders.text import printable
 
 
@@ -53,7 +52,7 @@ def read(files: Iterable[tuple[str, IO[bytes]]], only_run: str | None = None) ->
 
 
 def _journal(table: Table, draft: Draft) -> bytes:
-    header, rows = draft
+    header, rows, _ = draft
     who = f"Rank {header.job.rank}"
     if len({key for shape in table.shapes(rows) for key in shape.keys}) > NAME_CAPS["value"]:
         raise _refusal(f"{who} has over {NAME_CAPS['value']} different names among its values")
@@ -69,9 +68,17 @@ def journals(haul: Haul, known: Sequence[Known], run: str) -> tuple[dict[str, by
         plan = planning.plan(haul, known, run)
     except ValueError as error:
         raise _refusal(f"The lines are ambiguous: {error}") from None
-    files = {format.stem_of(draft.header): _journal(haul.table, draft) for draft in plan.write}
-    files.update((format.stem_of(header), b"") for header in plan.remove)
-    return {f"{stem}.journal": data for stem, data in files.items()}, plan.new_events
+    files = {}
+    for draft in plan.write:
+        stem = format.stem_of(draft.header)
+        files[f"{stem}.journal"] = _journal(haul.table, draft)
+        if draft.remains.stacks:
+            files[f"{stem}.stacks"] = draft.remains.stacks.encode(errors="replace")
+        if draft.remains.salvaged:
+            # A tail, even an empty one, tells a reader that the process's last events are exact.
+            files[f"{stem}.0.tail"] = format.encode_batch(Batch(0, b""))
+    files.update((f"{format.stem_of(header)}.journal", b"") for header in plan.remove)
+    return files, plan.new_events
 
 
 def convert(data: bytes, run: str = "imported") -> dict[str, bytes]:
@@ -80,12 +87,11 @@ def convert(data: bytes, run: str = "imported") -> dict[str, bytes]:
 
 
 def _put(store: Store, name: str, data: bytes) -> None:
-    if not data and (path := store.local_path(name)):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-    else:
-        # Readers pass over an empty file.
+    if data:
         store.create(name, data)
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            store.delete(name)
 
 
 def commit(store: Store, files: dict[str, bytes]) -> None:

@@ -1,7 +1,8 @@
 """Our JSON Lines, out and in. docs/reports.md lists the fields.
 
-An exported line also has `process` and `seq`, and a process's first line has its `header`. With
-those an import rebuilds the very journal; other lines are put in order by their times.
+An exported line also has `process` and `seq`. A process's first line has its `header`, and its last
+may have `remains`. With those an import rebuilds the very journal; other lines are put in order by
+their times.
 """
 
 from __future__ import annotations
@@ -15,11 +16,11 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from recorders.analysis.summary import strict_json
-from recorders.analysis.timeline import Header
+from recorders.analysis.timeline import Header, Timeline
 from recorders.events import Entry, Event
 from recorders.journal import fields, format
 from recorders.journal.documents import plain
-from recorders.journal.table import Exported, Facts, Haul, Shape
+from recorders.journal.table import Exported, Facts, Haul, Remains, Shape
 from recorders.journal.times import format_time
 from recorders.records import NAME_KINDS, NO_STEP, THREAD_MASK, WITH_NOTES, clip
 
@@ -33,7 +34,18 @@ _COMMON = (
 #: Details that may stand beside `event`, as they are passed to `record()` and `call()`.
 _LIFTED = ("seconds", "actor", "endpoint")
 _FIELDS = frozenset(
-    (*_COMMON, *_LIFTED, "time", "step", "values", "details", "metadata", "seq", "header")
+    (
+        *_COMMON,
+        *_LIFTED,
+        "time",
+        "step",
+        "values",
+        "details",
+        "metadata",
+        "seq",
+        "header",
+        "remains",
+    )
 )
 _CALLS = (Event.START_CALL, Event.END_CALL)
 _DETAILED = frozenset((*_CALLS, *WITH_NOTES, Event.SECTION_TIME, Event.GAP))
@@ -44,15 +56,18 @@ def _number(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'"{json.dumps(value)}"'
 
 
-def lines(header: Header, entries: Iterable[Entry]) -> Iterator[str]:
+def lines(timeline: Timeline, entries: Iterable[Entry]) -> Iterator[str]:
     """One process's lines: strict JSON in ASCII, each ending in a newline."""
-    job = header.job
+    header, job, remains = timeline.header, timeline.job, Remains.of(timeline)
     who = {"rank": job.rank, "host": job.host, "role": job.role, "run": job.run}
     shared = _dump({**who, "metadata": strict_json(job.metadata), "process": header.id})[1:-1]
     fixed = {"format": format.VERSION, **asdict(header)}
     del fixed["job"]["metadata"], fixed["ring_dir"]
     once = f', "header": {_dump(strict_json(fixed))}'
+    line = ""
     for sequence, entry in enumerate(entries):
+        if line:
+            yield line + "}\n"
         line = f'{{"time": {format_time(entry.time_ns)}, "event": "{entry.event.name}"'
         if entry.step is not None:
             line += f', "step": {entry.step}'
@@ -63,8 +78,10 @@ def lines(header: Header, entries: Iterable[Entry]) -> Iterator[str]:
             line += f', "values": {{{", ".join(pairs)}}}'
         if entry.details:
             line += f', "details": {_dump(strict_json(entry.details))}'
-        yield f'{line}, {shared}, "thread": {entry.thread}, "seq": {sequence}{once}}}\n'
+        line += f', {shared}, "thread": {entry.thread}, "seq": {sequence}{once}'
         once = ""
+    if line:
+        yield line + (f', "remains": {_dump(remains._asdict())}}}\n' if any(remains) else "}\n")
 
 
 class _Route(NamedTuple):
@@ -122,6 +139,10 @@ class LineReader:
             route.process.sequence.append(fields.whole(line["seq"], "seq", 0))
             if "header" in line:
                 route.process.header = _header(line["header"], line["process"])
+            if "remains" in line:
+                found = fields.mapping(line["remains"], "remains")
+                flags = (bool(found.get(name)) for name in Remains._fields[1:])
+                route.process.remains = Remains(str(found.get("stacks") or ""), *flags)
 
     def _route(self, line: dict[str, Any], keys: Iterable[str]) -> _Route:
         def whole(field: str, low: int, high: int) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from recorders.analysis.summary import strict_json
-from recorders.analysis.timeline import Header
+from recorders.analysis.timeline import Timeline
 from recorders.errors import RecordersError
 from recorders.events import Entry
 
@@ -23,11 +23,11 @@ def _valid(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def write_parquet(processes: Iterable[tuple[Header, Iterable[Entry]]], file: BinaryIO) -> None:
+def write_parquet(processes: Iterable[tuple[Timeline, Iterable[Entry]]], file: BinaryIO) -> None:
     """Raises RecordersError if pyarrow is missing."""
     try:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
+        import pyarrow.parquet as pq  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:
         raise RecordersError(
             f"Parquet needs pyarrow ({error}). Run: pip install 'recorders[parquet]'"
@@ -51,10 +51,10 @@ def write_parquet(processes: Iterable[tuple[Header, Iterable[Entry]]], file: Bin
         ]
     )
 
-    def rows(header: Header, entries: Iterable[Entry]) -> Iterable[tuple[object, ...]]:
-        job = header.job
+    def rows(timeline: Timeline, entries: Iterable[Entry]) -> Iterable[tuple[object, ...]]:
+        job = timeline.job
         who = (_valid(job.run), _valid(job.role), job.rank, job.world_size, _valid(job.host))
-        shared = (*who, header.id, _json(job.metadata))
+        shared = (*who, timeline.header.id, _json(job.metadata))
         for sequence, entry in enumerate(entries):
             yield (
                 entry.time_ns // 1000,

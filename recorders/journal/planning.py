@@ -17,7 +17,7 @@ from recorders.config import Config
 from recorders.events import Entry, Event
 from recorders.job.model import DEFAULT_ROLE, Job
 from recorders.journal import format, ordering
-from recorders.journal.table import Exported, Facts, Haul, Rows, Table
+from recorders.journal.table import Exported, Facts, Haul, Remains, Rows, Table
 from recorders.journal.times import LIMIT_NS
 
 #: A header's `birth`, which no live process can match. Only journals marked so are ever replaced.
@@ -39,6 +39,7 @@ class Known(Protocol):
 class Draft(NamedTuple):
     header: Header
     rows: Rows
+    remains: Remains = Remains()
 
 
 @dataclass
@@ -160,7 +161,7 @@ class _Planner:
         table, rows = self._table, exported.in_order()
         header = self._header(rank, process, rows, self._facts(rows))
         stem, fixed = format.stem_of(header), exported.header
-        fresh = rows
+        fresh, remains = rows, exported.remains
         if before := self._known.get(stem):
             if not before.timeline.header.birth.startswith(_IMPORTED):
                 return
@@ -171,18 +172,21 @@ class _Planner:
                 parts = sorted((old, fresh), key=lambda part: table.times[part[0]])
                 rows = array("I", heapq.merge(*parts, key=table.times.__getitem__))
             fixed = fixed or before.timeline.header
+            remains = remains if any(remains) else Remains.of(before.timeline)
+        if remains.derived and len(rows) > 1 and table.shape(rows[-1]).event is Event.EXIT:
+            rows = rows[:-1]
         if fixed:
             # The lines' own fields hold, so that an export can be edited.
             lines = header.job
             job = replace(fixed.job, role=lines.role, rank=lines.rank, host=lines.host)
             job = replace(job, run=lines.run, metadata=lines.metadata)
             birth = fixed.birth if _is_loose(fixed) else _IMPORTED
-            header = replace(fixed, job=job, silence_seconds=0.0, birth=birth, ring_dir="")
+            header = replace(fixed, job=job, birth=birth, ring_dir="")
         first, last = (pick(map(table.times.__getitem__, rows)) for pick in (min, max))
         if not last - LIMIT_NS < header.offset_ns <= first:
             header = replace(header, start_ns=first, offset_ns=0, clock="")
         self._new += len(fresh)
-        self._drafts[stem] = Draft(header, rows)
+        self._drafts[stem] = Draft(header, rows, remains)
 
     def _processes(self) -> Iterator[tuple[Header, tuple[int, int]]]:
         """All that the run will have, with their first and last times."""
@@ -190,7 +194,7 @@ class _Planner:
             if stem not in self._drafts:
                 yield process.timeline.header, _period(process.timeline)
         times = self._table.times
-        for header, rows in self._drafts.values():
+        for header, rows, _ in self._drafts.values():
             yield header, (times[rows[0]], max(times[row] for row in rows[-100:]))
 
     def _rows_of(self, header: Header) -> Rows:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from recorders.analysis.timeline import Header
+from recorders.analysis.timeline import Header, Timeline
 from recorders.events import Entry, Event
 from recorders.records import NO_STEP
 
@@ -123,11 +123,29 @@ class Table:
         return left
 
 
+class Remains(NamedTuple):
+    """What a reader knows of a process's end beyond its events. Findings depend on it."""
+
+    #: What faulthandler wrote.
+    stacks: str = ""
+    #: Its ring was read after its death.
+    salvaged: bool = False
+    #: Its last event is not in its journal: readers derive it from the stacks.
+    derived: bool = False
+
+    @classmethod
+    def of(cls, timeline: Timeline) -> Remains:
+        over, attempts = timeline.now is None, timeline.state.attempts
+        derived = over and bool(timeline.stacks and attempts and not attempts[-1].end)
+        return cls(timeline.stacks, over and getattr(timeline, "salvaged", False), derived)
+
+
 class Exported:
     """The lines of one process of an export, which say in what order they came."""
 
     def __init__(self) -> None:
         self.header: Header | None = None
+        self.remains = Remains()
         self.rows, self.sequence = array("I"), array("q")
 
     def in_order(self) -> Rows:

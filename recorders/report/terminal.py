@@ -230,8 +230,7 @@ def _incidents(screen: _Screen, summary: Summary, limit: int) -> list[Text]:
             "" if bill.cost is None else money(bill.cost),
         ]
 
-    costliest = sorted(summary.incidents, key=lambda bill: -bill.seconds)[:limit]
-    rows = [row(bill) for bill in sorted(costliest, key=lambda bill: bill.time)]
+    rows = [row(bill) for bill in wording.costliest(summary.incidents, limit)]
     head = ["Incident", "step", *wording.BILL, "total", "cost" if summary.cost else ""]
     return screen.headed([head, *rows], "<>>>>>>>>") if rows else []
 
@@ -240,8 +239,7 @@ def _sentences(screen: _Screen, summary: Summary, room: _Room) -> Iterator[Text]
     def labelled(label: str, style: str, words: str) -> list[Text]:
         return screen.sentence(Text(f"{label}: ", f"bold {style}"), screen.text(words), indent=2)
 
-    # What is going on now matters most, then what is latest.
-    urgent = sorted(summary.findings, key=lambda found: (not found.ongoing, -(found.time or 0)))
+    urgent = wording.most_urgent(summary.findings)
     for finding in sorted(urgent[: room.findings], key=lambda found: found.time or 0):
         yield from labelled(finding.kind.capitalize(), "red", finding.message)
     for advice in summary.advice[: room.advice]:

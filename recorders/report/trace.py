@@ -14,8 +14,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 from recorders.analysis.summary import strict_json
-from recorders.analysis.timeline import Header
+from recorders.analysis.timeline import Timeline
 from recorders.events import PHASES, Entry, Event
+from recorders.job.model import Job
 
 _PHASE_OF = {event: name for name, pair in PHASES.items() for event in pair}
 _KINDS = {
@@ -117,11 +118,10 @@ def _microseconds(nanoseconds: int) -> str:
     return f"{'-' * (nanoseconds < 0)}{whole}.{fraction:03}"
 
 
-def _events(pid: int, header: Header, entries: Iterable[Entry], origin: int) -> Iterator[str]:
+def _events(pid: int, job: Job, entries: Iterable[Entry], origin: int) -> Iterator[str]:
     def named(kind: str, tid: int, **args: object) -> str:
         return _dump({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": args})
 
-    job = header.job
     title = f"{job.role} rank {job.rank}" + (f" on {job.host}" if job.host else "")
     yield named("process_name", 0, name=title)
     yield named("process_sort_index", 0, sort_index=pid)
@@ -164,14 +164,14 @@ def _events(pid: int, header: Header, entries: Iterable[Entry], origin: int) -> 
 
 
 def write_trace(
-    processes: Iterable[tuple[Header, Iterable[Entry]]], origin_ns: int, file: BinaryIO
+    processes: Iterable[tuple[Timeline, Iterable[Entry]]], origin_ns: int, file: BinaryIO
 ) -> None:
     """Times count from `origin_ns`: microseconds since the epoch would lose digits in a viewer."""
     about = _dump({"origin_epoch_ns": str(origin_ns)})
     file.write(f'{{"displayTimeUnit":"ms","otherData":{about},"traceEvents":[\n'.encode())
     separator = ""
-    for number, (header, entries) in enumerate(processes, 1):
-        for event in _events(number * 10_000, header, entries, origin_ns):
+    for number, (timeline, entries) in enumerate(processes, 1):
+        for event in _events(number * 10_000, timeline.job, entries, origin_ns):
             file.write(f"{separator}{event}".encode())
             separator = ",\n"
     file.write(b"\n]}\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from datetime import datetime, timezone
 
 from recorders.analysis.summary import Attempt, Finding, Incident, Summary
@@ -110,3 +111,17 @@ def figures(summary: Summary) -> list[str]:
 def step_time(seconds: float) -> str:
     """Finer than `duration`: a tenth of a second is much of a step."""
     return f"{seconds:.2f} s" if 0.9995 <= seconds < 59.95 else duration(seconds)
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def most_urgent(findings: Sequence[Finding]) -> list[Finding]:
+    """What is going on now, then the latest first."""
+    return sorted(findings, key=lambda found: (not found.ongoing, -(found.time or 0)))
+
+
+def costliest(incidents: Sequence[Incident], limit: int) -> list[Incident]:
+    """In order of time."""
+    return sorted(sorted(incidents, key=lambda bill: -bill.seconds)[:limit], key=lambda b: b.time)
