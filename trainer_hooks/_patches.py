@@ -1,4 +1,4 @@
-"""Replaces methods of single objects, and puts them back. Classes are never touched."""
+"""Times a method of one object, where its framework offers no callback."""
 
 from __future__ import annotations
 
@@ -9,34 +9,49 @@ from typing import Any
 _ABSENT = object()
 
 
+class _Patch:
+    """Stands in for a bound method. A copy or a pickle of its owner gets the plain method."""
+
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._original = getattr(owner, name)
+        functools.update_wrapper(self, self._original, updated=())
+        self._place = (owner, name)
+        self._around = around
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, self._place
+
+
 class Patches:
-    """The replacements that one hook has made."""
+    """A set of replaced methods. Classes are never changed. A copy of the set is empty."""
 
     def __init__(self) -> None:
-        self._made: list[tuple[dict[str, Any], str, Any, Any]] = []
+        self._made: list[tuple[object, str, _Patch, object]] = []
 
-    def add(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
-        """Makes `target.name(...)` call `wrapper(original, ...)`, if there is such a method."""
-        original = getattr(target, name, None)
-        if original is None:
-            return
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patches, ()
 
-        @functools.wraps(original, updated=())
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
+    def add(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        """Sends calls to `around(original, *args, **kwargs)`.
 
-        # Straight into the dictionary: frameworks track what is assigned to their objects.
-        attributes = vars(target)
-        self._made.append((attributes, name, attributes.get(name, _ABSENT), replacement))
-        attributes[name] = replacement
+        A method that this version of the framework lacks is passed over: its time stays unlabelled.
+        """
+        if callable(getattr(owner, name, None)):
+            patch = _Patch(owner, name, around)
+            self._made.append((owner, name, patch, vars(owner).get(name, _ABSENT)))
+            # Straight into the dictionary: frameworks track what is assigned to their objects.
+            vars(owner)[name] = patch
 
     def undo(self) -> None:
-        """Puts back every original, except where something else has since taken the place."""
+        """Puts the methods back, except one that somebody else has replaced since."""
         while self._made:
-            attributes, name, previous, replacement = self._made.pop()
-            if attributes.get(name) is not replacement:
+            owner, name, patch, before = self._made.pop()
+            if vars(owner).get(name) is not patch:
                 continue
-            if previous is _ABSENT:
-                del attributes[name]
+            if before is _ABSENT:
+                del vars(owner)[name]
             else:
-                attributes[name] = previous
+                vars(owner)[name] = before

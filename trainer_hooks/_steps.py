@@ -141,6 +141,10 @@ class DeviceSteps(DeferredSteps):
 
     #: Bounds memory if the device never catches up.
     _MAX_MARKS = 4096
+    #: The device's clock is read as if it ran slow, by more than any clock drifts. The error then
+    #: has one sign, and each mark that is placed on an idle device clears it.
+    _NS_PER_DEVICE_MS = 999_800
+    _TIE_EVERY_NS = 100_000_000
 
     def __init__(self, queue: Queue, number: int = 1) -> None:
         super().__init__(number)
@@ -151,7 +155,7 @@ class DeviceSteps(DeferredSteps):
         self._passed: tuple[Mark, int, str | None] | None = None
         #: On the host's clock: when the device passed that mark, and when it was last seen busy.
         self._passed_ns = self._busy_ns = 0
-        self._fetching_ns = 0
+        self._fetching_ns = self._tied_ns = 0
         #: True while the latest mark is one that could not be placed.
         self._blind = False
 
@@ -201,8 +205,9 @@ class DeviceSteps(DeferredSteps):
             self._unsettled = None
         self.open = True
         measurement.record_at(at_ns, _START_STEP, self.number)
-        if not self._marks:
+        if not self._marks and at_ns - self._tied_ns > self._TIE_EVERY_NS:
             # An idle device passes a mark at once, which ties its clock to the host's.
+            self._tied_ns = at_ns
             self._mark(None)
 
     @guarded
@@ -235,12 +240,12 @@ class DeviceSteps(DeferredSteps):
                 earlier, its_step, its_section = self._passed
                 milliseconds = earlier.elapsed_time(mark)
                 self._spares.append(earlier)
-                passed_ns = max(passed_ns, self._passed_ns + int(milliseconds * 1e6))
+                between_ns = int(milliseconds * self._NS_PER_DEVICE_MS)
+                passed_ns = max(passed_ns, self._passed_ns + between_ns)
                 if its_section is not None:
                     measurement.record(
                         Event.SECTION_TIME, its_step, name=its_section, seconds=milliseconds / 1e3
                     )
-            # What the host has seen bounds the estimate, so drift between the clocks cannot add up.
             self._passed_ns = min(max(passed_ns, self._busy_ns), now_ns)
             self._passed = (mark, step, section)
         return self._passed_ns

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from time import monotonic_ns
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from trainer_hooks._steps import DeferredSteps, DeviceSteps, Steps
 
 #: Backward starts at whichever output the loss came from. Models put that among the first.
 _MAX_OUTPUTS = 8
+#: After the first steps, short ones are sampled. A prime does not beat with logging every n steps.
+_ALWAYS_TIMED_STEPS, _SHORT_STEP_NS, _SAMPLE = 100, 50_000_000, 17
 _after_backward: Callable[[Callable[[], None]], None] = (
     torch.autograd.Variable._execution_engine.queue_callback
 )
@@ -85,27 +88,60 @@ class _ModelHook:
 
 
 class Sections:
-    """Times `forward`, `backward` and, for DDP, `sync` in each step, until `remove` is called."""
+    """Times `forward`, `backward` and, for DDP, `sync`, between `attach` and `detach`.
+
+    Hooks on a model cost about 0.1 ms a step, so they come off for most steps if those are short.
+    """
 
     def __init__(self, model: torch.nn.Module, steps: Steps) -> None:
+        self.model = model
+        self.attached = False
+        #: The latest step in which a forward pass was seen.
+        self.last_step: int | None = None
         self._steps = steps
-        self._in_backward = False
+        self._in_backward = self._needed = self._short = False
+        self._sampled_ns = 0
+        self._finished = 0
         self._patches = Patches()
         self._ddp = ddp_of(model)
-        #: The latest step in which a forward pass ran.
-        self.last_step: int | None = None
         self._backward_hook = _ModelHook(self._backward_started)
-        self._handles = [
-            model.register_forward_pre_hook(_ModelHook(self._forward_started)),
-            model.register_forward_hook(_ModelHook(self._forward_ended)),
+        before, after = _ModelHook(self._forward_started), _ModelHook(self._forward_ended)
+        # They come back under the same keys, or `torch.compile` would compile the model anew.
+        self._hooks: list[tuple[dict[int, Any], int, _ModelHook]] = [
+            (model._forward_pre_hooks, model.register_forward_pre_hook(before).id, before),
+            (model._forward_hooks, model.register_forward_hook(after).id, after),
         ]
-        if self._ddp is not None:
-            self._patches.add(self._ddp, "_sync_buffers", self._broadcast)
+        self.attach()
 
-    def remove(self) -> None:
+    def attach(self) -> None:
+        if not self.attached:
+            self.attached = True
+            for hooks, key, hook in self._hooks:
+                hooks[key] = hook
+            if self._ddp is not None:
+                self._patches.add(self._ddp, "_sync_buffers", self._broadcast)
+
+    def detach(self) -> None:
+        self.attached = False
         self._patches.undo()
-        for handle in self._handles:
-            handle.remove()
+        for hooks, key, _ in self._hooks:
+            hooks.pop(key, None)
+
+    def plan(self) -> None:
+        """Decides, between two steps, whether to time the next. All ranks time the same sample."""
+        self._finished += 1
+        if self._steps.number % _SAMPLE == 0:
+            before, self._sampled_ns = self._sampled_ns, monotonic_ns()
+            # Hooks that never ran are inside a compiled graph, where they cost nothing.
+            self._short = (
+                self._sampled_ns - before < _SAMPLE * _SHORT_STEP_NS
+                and self._finished > _ALWAYS_TIMED_STEPS
+                and self.last_step is not None
+                and not self._needed
+            )
+            self.attach()
+        elif self._short and self.attached:
+            self.detach()
 
     def _forward_started(self, model: torch.nn.Module, inputs: object) -> None:
         steps = self._steps
@@ -113,7 +149,10 @@ class Sections:
         if not torch.is_grad_enabled():
             steps.settle()
         elif steps.open or model.training:
-            steps.begin()
+            if not steps.open:
+                # Several steps share a batch, and only this hook sees them start.
+                self._needed = True
+                steps.begin()
             self.last_step = steps.number
             steps.section("forward")
 

@@ -40,6 +40,17 @@ class Training:
         if self.steps.open and steps_done >= self.steps.number:
             self.steps.finish()
             self.steps.number = steps_done + 1
+            if self._sections is not None:
+                self._sections.plan()
+
+    def waiting(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Around a method that waits for the other ranks."""
+        if not (self.steps.open and self._sections is not None and self._sections.attached):
+            return method(*args, **kwargs)
+        self.steps.section("sync")
+        result = method(*args, **kwargs)
+        self.steps.section(None)
+        return result
 
     def phase(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.steps.settle()
@@ -67,7 +78,7 @@ class Training:
 
     def _remove_sections(self) -> None:
         if self._sections is not None:
-            self._sections.remove()
+            self._sections.detach()
             self._sections = None
 
 

@@ -110,15 +110,6 @@ def _wrap(trainer: Any, training: Training) -> None:
     def batches(method: Callable[..., Any], iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
         return method(_Waits(iterator, steps), *args, **kwargs)
 
-    def gather(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Ranks add up their token counts here, so it is where they wait for one with a slow loader.
-        if not steps.open:
-            return method(*args, **kwargs)
-        steps.section("sync")
-        result = method(*args, **kwargs)
-        steps.section(None)
-        return result
-
     def on_sigterm(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # After this save `train` returns as if it had finished.
         measurement.record_signal(signal.SIGTERM)
@@ -128,8 +119,8 @@ def _wrap(trainer: Any, training: Training) -> None:
         patches.add(trainer, method, partial(phase, name))
     patches.add(trainer, "_load_optimizer_and_scheduler", training.restoring)
     patches.add(trainer, "get_batch_samples", batches)
-    if known_rank() and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-        patches.add(trainer, "_get_num_items_in_batch", gather)
+    # Ranks add up their token counts here, so it is where they wait for one with a slow loader.
+    patches.add(trainer, "_get_num_items_in_batch", training.waiting)
     for callback in trainer.callback_handler.callbacks:
         patches.add(getattr(callback, "jit_manager", None), "execute_jit_checkpoint", on_sigterm)
 

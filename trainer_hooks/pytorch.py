@@ -115,7 +115,8 @@ class _Watch:
     def _listen(self, optimizer: torch.optim.Optimizer) -> None:
         import torch
 
-        uncompiled: Callable[[], None] = torch.compiler.disable(self._stepped)
+        disable: Callable[..., Callable[[], None]] = torch.compiler.disable
+        uncompiled = disable(self._stepped)
         is_compiling = torch.compiler.is_compiling
 
         def stepped(*_: object) -> None:
@@ -133,10 +134,10 @@ class _Watch:
         """Called at the start of each epoch, when the model is on its device and restored."""
         from trainer_hooks._torch import Sections, ddp_of, known_rank, steps_on
 
-        self._remove_sections()
         new = self._steps is None
         if self._steps is None or self._measurement is not measurement.current():
             self._measurement = measurement.current()
+            self._drop_sections()
             tensors = [p for group in optimizer.param_groups for p in group["params"]]
             tensors += model.parameters() if model is not None else ()
             number = self._steps.number if self._steps else 1
@@ -151,6 +152,10 @@ class _Watch:
         elif new:
             self._count_from(optimizer)
         self._first_of_epoch = steps.number
+        if self._sections is not None and self._sections.model is model:
+            self._sections.attach()
+            return steps
+        self._drop_sections()
         # Under FSDP and the like the ranks wait inside forward and backward, where it would pass
         # for their own work.
         if model is not None and (ddp_of(model) is not None or not known_rank()):
@@ -171,17 +176,20 @@ class _Watch:
     def detach(self) -> None:
         """Leaves the model as it was, so that it can be exported, unless a step needs it."""
         self._settle()
-        if self._steps is None or not self._steps.open:
-            self._remove_sections()
+        if self._sections is not None and self._steps is not None and not self._steps.open:
+            self._sections.detach()
 
-    def _remove_sections(self) -> None:
+    def _drop_sections(self) -> None:
         if self._sections is not None:
-            self._sections.remove()
+            self._sections.detach()
             self._sections = None
 
     def _stepped(self) -> None:
-        if self._steps is not None and self._measurement is measurement.current():
-            self._steps.finish()
+        steps = self._steps
+        if steps is not None and steps.open and self._measurement is measurement.current():
+            steps.finish()
+            if self._sections is not None:
+                self._sections.plan()
 
     def _settle(self, *_: object) -> None:
         if self._steps is not None and self._measurement is measurement.current():

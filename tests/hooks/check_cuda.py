@@ -172,6 +172,22 @@ def test_ddp_on_nccl_has_a_sync_section(tmp_path):
     assert sections["sync"] == pytest.approx(STEPS * wait, rel=0.1)
 
 
+def test_a_logged_loss_does_not_disturb_a_later_capture():
+    model, optimizer, x = parts(64, 64)
+    loader = measure([x] * 3, optimizer, model, run="job")
+    for batch in loader:
+        loss = step(model, optimizer, batch).detach()
+        loader.log(loss=loss)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x * 2
+        time.sleep(3)  # The pump comes round meanwhile.
+    graph.replay()
+
+    assert torch.equal(y, x * 2)
+    assert finished().values["loss"] == loss.item()
+
+
 def test_capturing_a_cuda_graph_is_not_disturbed():
     model, optimizer, x = parts(64, 64, capturable=True)
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()

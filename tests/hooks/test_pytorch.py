@@ -103,14 +103,26 @@ def test_measuring_anew_each_epoch_records_each_step_once():
     assert checks.counts()["START_SECTION"] == 24
 
 
+@pytest.mark.parametrize(("step_ms", "timed"), [(10, 101 + 6), (60, 200)])
+def test_short_steps_are_sampled_after_the_first_hundred(monkeypatch, step_ms, timed):
+    loader, optimizer, model = parts(200)
+    loader = measure(loader, optimizer, model, run="job")
+    monkeypatch.setattr("trainer_hooks._torch.monotonic_ns", lambda: loader.step * step_ms * 10**6)
+    epoch(loader, optimizer, model)
+
+    finished()
+    checks.recorded_once(200)
+    assert checks.counts()["START_SECTION"] == 2 * timed
+
+
 def test_several_steps_on_one_batch_are_each_counted():
     loader, optimizer, model = parts(2)
     for batch in measure(loader, optimizer, model, run="job"):
-        for _ in range(3):
+        for _ in range(80):
             step(batch, optimizer, model)
 
     finished()
-    checks.recorded_once(6)
+    checks.recorded_once(160)
 
 
 def test_a_rollback_in_the_process_wastes_the_steps_done_again():
@@ -199,13 +211,14 @@ def test_compilation_is_start_up_and_the_hook_breaks_no_graph(hooked):
 
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     loader = measure(loader, optimizer, compiled if hooked == "compiled" else model, run="job")
-    epoch(loader, optimizer, compiled)
+    for _ in range(25):
+        epoch(loader, optimizer, compiled)
 
     summary = finished()
     assert len(graphs) == 1 <= summary.phase_counts["compilation"]
     assert summary.seconds["program_startup"] > 0.5
     assert bool(summary.section_seconds) == (hooked == "compiled")
-    checks.recorded_once(6)
+    checks.recorded_once(150)
 
 
 def test_a_compiled_optimizer_still_ends_steps():
