@@ -1,0 +1,16 @@
+"""Measures Keras: `model.fit(..., callbacks=[MeasurementCallback()])`."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer_hooks._keras import MeasurementCallback
+
+__all__ = ["MeasurementCallback"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from trainer_hooks import _keras
+
+    return getattr(_keras, name)
