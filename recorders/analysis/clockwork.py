@@ -27,7 +27,10 @@ from recorders.records import NO_STEP
 
 #: Open phases or sections on one thread. Deeper ones are starts whose ends never come.
 MAX_DEPTH = 64
-RESTORE = "checkpoint_restore"
+SAVE, RESTORE = "checkpoint_save", "checkpoint_restore"
+_CHECKPOINTING = frozenset((SAVE, RESTORE))
+#: A shorter save is a loop asking its checkpointer whether one is due.
+_SHORTEST_SAVE = 10**6
 
 
 class Clockwork:
@@ -72,7 +75,7 @@ class Clockwork:
         for span in (*self.state.fixed, *self._phases):
             if own := self._own(span, time):
                 totals[span.label.name] = totals.get(span.label.name, 0) + own
-        return Mark(time, self.rows(), totals)
+        return Mark(time, self.rows(), totals, self.state.saves)
 
     def unfinished(self, time: int) -> int | None:
         """The own time of the open step, if there is one."""
@@ -163,6 +166,10 @@ class Clockwork:
         attempt = self.attempt or self.begin(time, thread)
         if attempt.announced:
             self.count("repeated_events")
+        elif thread != self.state.thread and attempt.first_step is None:
+            # Some other thread happened to record first.
+            self._adopt_thread(thread, self.advance(time))
+            self._top = self._innermost()
         attempt.announced = True
         self.state.alive = max(self.state.alive, time)
 
@@ -177,9 +184,9 @@ class Clockwork:
             self._finish_step(time)
         attempt.progress, attempt.unfinished = state.progress, self.unfinished(time)
         self._end_gap(time)
-        self._abandon(time)
+        self._abandon(time, still_open=True)
         attempt.end, self.attempt = self.mark(time), None
-        self._top = self._between
+        state.irregular, self._top = True, self._between
 
     def gap(self, time: int, lost: int, label: object, thread: int) -> None:
         """Nothing is known of the time since the last record, so it goes to no step or phase."""
@@ -189,7 +196,7 @@ class Clockwork:
             start = self.advance(state.alive)
             if state.stepping and self._step.own:
                 self._finish_step(start)
-            self._abandon(start)
+            self._abandon(start, still_open=False)
             state.gap_start = start if state.gap_start is None else state.gap_start
             state.irregular, self._top = True, self._other
             self.advance(time)
@@ -199,13 +206,16 @@ class Clockwork:
             self.state.unaccounted += time - self.state.gap_start
             self.state.gap_start = None
 
-    def _abandon(self, time: int) -> None:
+    def _abandon(self, time: int, still_open: bool) -> None:
         """Ends what is open without making samples of it."""
         for suspect in self.open_spans(time):
-            self._keep(suspect)
+            self._keep(suspect._replace(open=still_open))
         for span in (self._step, *self._phases):
             span.label.total += span.own
             span.own = 0
+        for spans in self.state.open_phases.values():
+            for span in spans if spans is not self._phases else ():
+                self._finish_background(span, time)
         self.state.stepping = self._in_first_step = False
         for spans in (*self.state.open_phases.values(), *self.state.open_sections.values()):
             spans.clear()
@@ -266,12 +276,14 @@ class Clockwork:
         span.own = 0
         self.state.stepping = False
         if self._in_first_step and self.attempt:
+            self.state.last = time
             self.attempt.first_step_end, self._in_first_step = self.mark(time), False
 
     def _prepare_step(self, time: int, step: int, thread: int) -> tuple[int, int]:
         """Deals with everything but a step that simply follows the last."""
         state = self.state
-        if self.attempt and self.attempt.verdict == "failed":
+        # A hook may hold a step back until the device has run it, and so record it late.
+        if self.attempt and self.attempt.failed_at is not None and time > self.attempt.failed_at:
             self.end_job(max(state.alive, state.last), step, None, thread)
         attempt = self.attempt or self.begin(time, thread)
         time = self.advance(time)
@@ -303,7 +315,7 @@ class Clockwork:
             self.count("repeated_events")
         if state.irregular or step != state.step + 1:
             self.jumps.append((self.rows(), step))
-        state.irregular, state.restore = False, None
+        state.irregular, state.restore = attempt.failed_at is not None, None
         return time, step
 
     def _stretch(self, kind: str, step: int, time: int) -> Stretch:
@@ -361,11 +373,14 @@ class Clockwork:
                         self._finish_phase_at(index, time)
                     else:
                         self.touch(time, thread)
-                        length = max(0, time - phases.pop(index).start)
-                        self.state.background[name] = self.state.background.get(name, 0) + length
+                        self._finish_background(phases.pop(index), time)
                     return
         if self.attempt or not self.state.attempts:
             self.unpaired(time, thread)
+
+    def _finish_background(self, span: Span, time: int) -> None:
+        totals, name = self.state.background, span.label.name
+        totals[name] = totals.get(name, 0) + max(0, time - span.start)
 
     def _finish_phase_at(self, index: int, time: int) -> None:
         time = self.advance(time)
@@ -376,7 +391,14 @@ class Clockwork:
         label = span.label
         if span.own > label.floor:
             self._keep(self._suspect(span, span.own, time, False))
-        if label.name == RESTORE:
-            self.state.irregular, self.state.restore = True, (self.state.restore or 0) + span.own
+        if label.name in _CHECKPOINTING:
+            self._note_checkpoint(span)
         label.owns.append(span.own)
         label.rows.append(len(self.steps.owns))
+
+    def _note_checkpoint(self, span: Span) -> None:
+        state = self.state
+        if span.label.name == RESTORE:
+            state.irregular, state.restore = True, (state.restore or 0) + span.own
+        elif span.own >= _SHORTEST_SAVE and (row := self.rows() + state.stepping) > state.saved_row:
+            state.saves, state.saved_row = state.saves + 1, row

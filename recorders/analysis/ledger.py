@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -38,7 +40,6 @@ def summarize(
     period = _Period(accounts, [_rates(account, rates or {}) for account in accounts])
     low = 0 if since is None else period.offset_of(since)
     high = period.length if until is None else max(low, period.offset_of(until))
-    whole = (low, high) == (0, period.length)
     shares = period.shares(low, high)
     totals = _totals(share.nanoseconds for share in shares)
 
@@ -48,8 +49,8 @@ def summarize(
     start, end = period.epoch_of(low), period.epoch_of(high)
     bills = [
         replace(bill, attempt=bill.attempt - first)
-        for bill in incidents(accounts, period.rates)
-        if whole or (start <= bill.time <= end and accounts[bill.attempt] in inside)
+        for time, bill in incidents(accounts, period.rates)
+        if period.holds(bill.attempt, time, low, high)
     ]
     running = latest.outcome == "running"
     stepped = [account.state.last_step for account in inside if account.state.stretches]
@@ -71,6 +72,7 @@ def summarize(
         last_productive_step=books.last_kept,
         kept_steps=kept_steps,
         redone_steps=sum(bill.redone_steps for bill in bills),
+        checkpoints=sum(share.saves for share in shares),
         step_time=_step_times(shares),
         process_step_time=latest.timeline.step_times(),
         values={
@@ -122,17 +124,36 @@ class _Period:
         return 0
 
     def epoch_of(self, offset: int) -> float:
-        index = max(i for i, start in enumerate(self._offsets) if start <= offset)
+        index = max(0, bisect_right(self._offsets, offset) - 1)
         account = self._accounts[index]
         return account.timeline.epoch(account.start.time + offset - self._offsets[index])
 
+    def holds(self, index: int, time: int, low: int, high: int) -> bool:
+        """Whether an instant of an attempt is inside. A border belongs to the earlier side."""
+        offset = self._offsets[index] + time - self._accounts[index].start.time
+        return (
+            self._overlaps(index, low, high)
+            and self._after(index, offset, low)
+            and (high == self.length or not self._after(index, offset, high))
+        )
+
+    def _after(self, index: int, offset: int, border: int) -> bool:
+        begins = self._offsets[index] - self._accounts[index].gap
+        return offset > border or begins >= border
+
+    def _overlaps(self, index: int, low: int, high: int) -> bool:
+        """Whether the attempt, or the downtime before it, is at least partly inside."""
+        account, offset = self._accounts[index], self._offsets[index]
+        first, last = offset - account.gap, offset + account.until - account.start.time
+        return (last > low or first >= low) and (first < high or high == self.length)
+
     def shares(self, low: int, high: int) -> list[Share]:
         shares = []
-        for account, rates, offset in zip(self._accounts, self.rates, self._offsets, strict=True):
-            length = account.until - account.start.time
-            first, last = offset - account.gap, offset + length
-            if (last <= low and low > 0) or (first >= high and high < self.length):
+        for index, account in enumerate(self._accounts):
+            if not self._overlaps(index, low, high):
                 continue
+            offset, length = self._offsets[index], account.until - account.start.time
+            first = offset - account.gap
             since = account.start.time + max(0, low - offset)
             until = account.start.time + max(0, min(length, high - offset))
             start = account.at(since)
@@ -141,8 +162,12 @@ class _Period:
             # Nothing is known yet of the time since a running process was last seen.
             nanoseconds[OTHER] += until - since - (end.time - start.time)
             nanoseconds["restart"] += max(0, min(high, offset) - max(low, first))
-            rows = range(start.rows, end.rows)
-            shares.append(Share(account, rates, nanoseconds, rows, account.kept_rows(start, end)))
+            counts = (
+                range(start.rows, end.rows),
+                account.kept_rows(start, end),
+                end.saves - start.saves,
+            )
+            shares.append(Share(account, self.rates[index], nanoseconds, *counts))
         return shares
 
     def window(self, seconds: int, low: int, high: int) -> Window:
@@ -188,8 +213,9 @@ def _phase_counts(timeline: Timeline) -> dict[str, int]:
 def _step_times(shares: Sequence[Share]) -> StepTimes:
     histograms = []
     recent: list[int] = []
-    for share in shares:
-        timeline, rows = share.account.timeline, share.rows
+    for timeline, group in itertools.groupby(shares, lambda share: share.account.timeline):
+        ranges = [share.rows for share in group]
+        rows = range(ranges[0].start, ranges[-1].stop)
         if len(rows) == timeline.meter.clockwork.rows():
             histograms.append(timeline.step_histogram())
         else:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from recorders import records
 from recorders.analysis.clockwork import MAX_DEPTH, Clockwork
-from recorders.analysis.rules import Limits
-from recorders.analysis.state import Label, Span, State
+from recorders.analysis.state import Label, Span
 from recorders.analysis.summary import CUSTOM
 from recorders.events import PHASES, Event
 from recorders.records import RECORD, Batch
@@ -35,17 +34,15 @@ class Note(NamedTuple):
 class Meter:
     """The incremental, pure reading of one process's records."""
 
-    def __init__(self, limits: Limits, state: State | None = None) -> None:
-        self.state = state or State()
-        self.clockwork = Clockwork(limits, self.state)
+    def __init__(self, clockwork: Clockwork) -> None:
+        self.clockwork, self.state = clockwork, clockwork.state
         #: Since the last seal.
         self.notes: list[Note] = []
         self._routes: dict[int, tuple[_Handler, Any, int]] = {}
         self._details: Mapping[int, Mapping[str, Any]] = {}
-        self._length = 0
 
-    def feed(self, batch: Batch, until: int | None = None) -> bool:
-        """Reads the batch's unseen records. With `until`, says if it had to stop at that time."""
+    def feed(self, batch: Batch) -> None:
+        """Reads the batch's unseen records."""
         state, routes = self.state, self._routes
         if batch.names:
             state.names.update(batch.names)
@@ -54,12 +51,9 @@ class Meter:
         data = batch.since(state.next)
         if data and batch.first > state.next:
             time = RECORD.unpack_from(data)[0]
-            time = time if until is None else min(time, until)
             self.clockwork.gap(time, batch.first - state.next, None, 0)
         if data:
             state.next = batch.first + len(batch)
-        if until is not None:
-            return self._feed_until(data, until)
         for time, arg, tag in RECORD.iter_unpack(data):
             try:
                 handler, label, thread = routes[tag]
@@ -68,19 +62,6 @@ class Meter:
             handler(time, arg, label, thread)
         for time, thread, _, name, value in batch.late:
             self._value(time, records.float_bits(value), name, thread)
-        return False
-
-    def _feed_until(self, data: bytes, until: int) -> bool:
-        # Another thread's record may be later than those that follow it, so most are only held
-        # back to `until`. A step's own record is in order, and must not make a row.
-        clockwork = self.clockwork
-        stops = (clockwork.start_step, clockwork.end_step, clockwork.end_job)
-        for time, arg, tag in RECORD.iter_unpack(data):
-            handler, label, thread = self._routes.get(tag) or self._route(tag)
-            if time > until and handler in stops:
-                return True
-            handler(min(time, until), arg, label, thread)
-        return False
 
     def _route(self, tag: int) -> tuple[_Handler, Any, int]:
         clockwork, code = self.clockwork, tag & records.CODE_MASK
@@ -145,7 +126,7 @@ class Meter:
         span.label.rows.append(len(self.clockwork.steps.owns))
 
     def _set_length(self, time: int, arg: int, label: object, thread: int) -> None:
-        self._length = max(0, arg)
+        self.state.length = max(0, arg)
 
     def _section_time(self, time: int, step: int, label: Label, thread: int) -> None:
         state = self.state
@@ -153,9 +134,9 @@ class Meter:
             # It comes late, so count back from the unfinished row to the row of its step.
             behind = state.step + (not state.stepping) - step
             behind = behind if 0 <= behind <= self.clockwork.rows() else 0
-            label.owns.append(self._length)
+            label.owns.append(state.length)
             label.rows.append(len(self.clockwork.steps.owns) - behind)
-        self._length = 0
+        state.length = 0
 
     def _start_call(self, time: int, call: int, name: str, thread: int) -> None:
         self.clockwork.touch(time, thread)
@@ -203,6 +184,8 @@ class Meter:
         # after a job's end does not undo the job.
         if not attempt.verdict and not (attempt.end and verdict[0] == "terminated"):
             attempt.verdict, attempt.reason = verdict
+            if attempt.verdict == "failed":
+                attempt.failed_at, state.irregular = time, True
 
 
 def _verdict(event: Event, details: Mapping[str, Any]) -> tuple[Any, str] | None:

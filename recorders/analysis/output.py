@@ -19,6 +19,7 @@ class Share(NamedTuple):
     #: The finished rows that it covers, and how many of them were kept.
     rows: range
     kept_steps: int
+    saves: int
 
 
 def accelerators(account: Account, rates: Rates) -> float:
@@ -38,6 +39,14 @@ def accelerator_hours(shares: Sequence[Share], category: str | None = None) -> f
         for share in shares
         for name, amount in share.nanoseconds.items()
         if category in (None, name)
+    )
+
+
+def _capacity(shares: Sequence[Share], category: str | None) -> float:
+    """The FLOPs that the accelerators could have done. An attempt with no peak has the latest."""
+    peak = next((s.rates.peak_flops for s in reversed(shares) if s.rates.peak_flops), 0.0)
+    return sum(
+        (s.rates.peak_flops or peak) * accelerator_hours([s], category) * 3600 for s in shares
     )
 
 
@@ -71,7 +80,6 @@ def throughput(shares: Sequence[Share]) -> dict[str, float]:
     for share in shares:
         seconds.update({"": share.nanoseconds.get("productive", 0)})
         seconds.update({"effective_": sum(share.nanoseconds.values())})
-    peak = next((s.rates.peak_flops for s in reversed(shares) if s.rates.peak_flops), None)
     result = {}
     for name in ("tokens", "samples", "flops"):
         amounts = [_per_step(share, name) for share in working]
@@ -81,6 +89,6 @@ def throughput(shares: Sequence[Share]) -> dict[str, float]:
         for prefix, category in (("", "productive"), ("effective_", None)):
             if name != "flops" and seconds[prefix]:
                 result[f"{prefix}{name}_per_second"] = work / (seconds[prefix] / 1e9)
-            elif name == "flops" and peak and (hours := accelerator_hours(shares, category)):
-                result[f"{prefix}mfu"] = work / (peak * hours * 3600)
+            elif name == "flops" and (capacity := _capacity(shares, category)):
+                result[f"{prefix}mfu"] = work / capacity
     return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ class Turn:
     until: int
     seen: int
     running: bool
+    #: It went on training after its successor had begun, and only counts until then.
+    superseded: bool = False
 
 
 def start_of(timeline: Timeline) -> int:
@@ -59,11 +62,12 @@ def _start_on_clock_of(earlier: Timeline, later: Timeline) -> int:
     apart = later.header.offset_ns - earlier.header.offset_ns
     if _same_clock(earlier, later) and abs(apart) > TOLERANCE_NS:
         return start_of(later)
-    # If its wall clock jumped, it was wrong either before or after. A restart is short beside a
-    # jump that matters, so take the reading that puts the two attempts closest.
+    # If a wall clock jumped, it was wrong either before or after. A restart is short beside a
+    # jump that matters, so take the reading that puts the two attempts closest, in order if any.
     end = _end_of(earlier)
-    starts = (start_of(later) + apart, start_of(later) + apart - _shift(earlier))
-    return min(starts, key=lambda start: abs(start - end))
+    jumps = itertools.product((0, _shift(earlier)), (0, _shift(later)))
+    starts = [start_of(later) + apart - before + after for before, after in jumps]
+    return min(starts, key=lambda start: (start < end - TOLERANCE_NS, abs(start - end)))
 
 
 def _sorted(timelines: Sequence[Timeline]) -> list[Timeline]:
@@ -108,9 +112,7 @@ def in_turn(timelines: Sequence[Timeline]) -> tuple[list[Turn], list[str]]:
                     "own rank, or separate jobs their own run names."
                 )
                 if previous.state.progress > start:
-                    # Both trained. Count whichever lasted longer.
-                    if _turn(timeline, 0).until - start_of(timeline) > -gap:
-                        turns[-1] = _turn(timeline, turns[-1].gap)
+                    turns[-1:] = _rivals(turns[-1], timeline, start)
                     continue
             elif gap < -TOLERANCE_NS or _disagree(previous, timeline):
                 warnings.append(
@@ -121,6 +123,16 @@ def in_turn(timelines: Sequence[Timeline]) -> tuple[list[Turn], list[str]]:
             turns[-1] = _turn(previous, turns[-1].gap, start if overlapped else _end_of(previous))
         turns.append(_turn(timeline, max(0, gap)))
     return turns, warnings
+
+
+def _rivals(turn: Turn, later: Timeline, start: int) -> list[Turn]:
+    """What counts of two that trained at once. `start` is the later one's, on the other's clock."""
+    alone, together = start - start_of(turn.timeline), _end_of(turn.timeline) - start
+    if _turn(later, 0).until - start_of(later) <= turn.until - start + TOLERANCE_NS:
+        return [turn]
+    if alone < together:
+        return [_turn(later, turn.gap + max(0, alone))]
+    return [Turn(turn.timeline, turn.gap, start, start, False, True), _turn(later, 0)]
 
 
 def _disagree(earlier: Timeline, later: Timeline) -> bool:

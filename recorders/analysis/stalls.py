@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from recorders.analysis.histogram import median
 from recorders.analysis.rules import Limits
-from recorders.analysis.state import OTHER
+from recorders.analysis.state import OTHER, STEP
 from recorders.analysis.summary import CUSTOM
 
 ENOUGH_SAMPLES = 5
@@ -35,6 +35,14 @@ def floor(limits: Limits, label: str) -> int:
 
 def limit(limits: Limits, label: str, earlier: Sequence[int], first_step: bool) -> int:
     """The own time, in nanoseconds, beyond which a step or phase has stalled."""
+    if label == STEP and len(earlier) < ENOUGH_SAMPLES:
+        earlier = earlier[1:]  # The first step is not typical.
+    young = first_step or len(earlier) < ENOUGH_SAMPLES
+    return limit_for(limits, label, median(earlier) if earlier else 0, young, first_step)
+
+
+def limit_for(limits: Limits, label: str, typical: int, young: bool, first_step: bool) -> int:
+    """The same from a typical time. `young` is a first step, or anything with few samples."""
     lowest, patience = floor(limits, label), round(limits.stall_after_seconds * 1e9)
     if first_step:
         found = _set_limit(limits, "first_step")
@@ -42,7 +50,4 @@ def limit(limits: Limits, label: str, earlier: Sequence[int], first_step: bool) 
             return found
     elif label == OTHER or _set_limit(limits, label) is not None:
         return lowest
-    if len(earlier) < ENOUGH_SAMPLES:
-        return max(lowest, patience * _TIMES_PATIENCE)
-    usual = max(lowest, _TIMES_TYPICAL * median(earlier))
-    return max(usual, patience * _TIMES_PATIENCE) if first_step else usual
+    return max(lowest, _TIMES_TYPICAL * typical, patience * _TIMES_PATIENCE if young else 0)

@@ -26,6 +26,8 @@ class Mark(NamedTuple):
     time: int
     rows: int
     totals: dict[str, int]
+    #: Checkpoints saved so far.
+    saves: int = 0
 
 
 class Stretch(NamedTuple):
@@ -118,6 +120,8 @@ class AttemptState:
     early: list[int] = field(default_factory=list)
     verdict: Literal["failed", "terminated"] | None = None
     reason: str | None = None
+    #: When it failed. A step that starts later opens the next attempt.
+    failed_at: int | None = None
     #: As they were at `END_JOB`: when a step last started or ended, the own time of the step
     #: that was cut short, if any, and where the training thread was.
     progress: int = 0
@@ -152,6 +156,12 @@ class State:
     restore: int | None = None
     #: When the current gap began: events were lost, and no step or phase has begun since.
     gap_start: int | None = None
+    #: Checkpoints saved, and the rows there were if the last step that had started was finished,
+    #: at the latest save. Saves with no step between them are one checkpoint.
+    saves: int = 0
+    saved_row: int = -1
+    #: The length that the next `SECTION_TIME` has.
+    length: int = 0
     labels: dict[str, Label] = field(default_factory=dict)
     sections: dict[str, Label] = field(default_factory=dict)
     #: The spans of `STEP`, `OTHER` and `BETWEEN`, which are used again and again.

@@ -174,6 +174,8 @@ class Summary:
     last_productive_step: int | None = None
     kept_steps: int = 0
     redone_steps: int = 0
+    #: Checkpoints that the training thread saved. Saves with no step between them count as one.
+    checkpoints: int = 0
     step_time: StepTimes = field(default_factory=StepTimes)
     #: The same for the latest process alone. It only grows, so it suits a cumulative histogram.
     process_step_time: StepTimes = field(default_factory=StepTimes, repr=False)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from recorders.analysis import histogram
+from recorders.analysis import cuts, histogram
+from recorders.analysis.clockwork import Clockwork
 from recorders.analysis.meter import Meter, Note
 from recorders.analysis.rules import Limits, Rates
-from recorders.analysis.state import OTHER, Mark, State, Stretch, restore, snapshot
+from recorders.analysis.state import STEP, Mark, State, Stretch, restore, snapshot
 from recorders.analysis.summary import StepTimes
 from recorders.job.model import Job
 from recorders.records import Batch
@@ -22,12 +23,16 @@ from recorders.records import Batch
 #: second bounds the error of a window whose edge must be interpolated.
 SEAL_RECORDS = 4096
 SEAL_NANOSECONDS = 300 * 10**9
+#: Every seal stores the whole state. For each time this many bytes go into it (thousands of stalls
+#: or rollbacks in one process), seals are that much rarer, or the journal would grow quadratically.
+_SEAL_STATE_BYTES = 32768
 #: What a bounded timeline keeps in full.
 _KEPT_RECORDS = 131072
 _KEPT_ROWS = 262144
 #: Of a longer list of notes, the first and the last half of this many are kept.
 _KEPT_NOTES = 200
 SECTION = "section:"
+_TIME, _ROWS = attrgetter("time"), attrgetter("rows")
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class Timeline:
 
     def __init__(self, header: Header, *, bounded: bool = False) -> None:
         self.header, self._bounded = header, bounded
-        self.meter = Meter(header.limits)
+        self.meter = Meter(Clockwork(header.limits, State()))
         #: Set by `observe`.
         self.now: int | None = None
         self.seen = 0
@@ -155,9 +160,10 @@ class Timeline:
         """Whether it is time to seal."""
         state = self.state
         self._sealed_at = self._sealed_at or state.alive
+        rarity = 1 + len(self._sealed) // _SEAL_STATE_BYTES
         return (
-            state.next - self._reached[0] >= SEAL_RECORDS
-            or state.alive - self._sealed_at >= SEAL_NANOSECONDS
+            state.next - self._reached[0] >= SEAL_RECORDS * rarity
+            or state.alive - self._sealed_at >= SEAL_NANOSECONDS * rarity
         )
 
     def seal(self, replay: Replay | None = None) -> Rollup:
@@ -192,7 +198,7 @@ class Timeline:
         state = restore(rollups[-1][0].state)
         if self._pending:
             self.seal()
-        self.meter = Meter(self.header.limits, state)
+        self.meter = Meter(Clockwork(self.header.limits, state))
         for rollup, replay in rollups:
             self._add(rollup, None if self._bounded else replay)
             if self._bounded:
@@ -257,20 +263,22 @@ class Timeline:
         return self._cuts[time]
 
     def _cut(self, time: int) -> Mark:
-        index = bisect_left(self._marks, time, key=lambda mark: mark.time)
+        index = bisect_right(self._marks, time, key=_TIME)
+        batches: Iterable[Batch]
         if index == len(self._marks):
-            before, batches = self._sealed, iter(self._pending)
+            before, batches = self._sealed, self._pending
         elif replay := self._replays[index]:
-            before, found = replay()
-            batches = iter(found)
+            before, batches = replay()
         else:
-            start = self.state.attempts[0].start
-            earlier = self._marks[index - 1] if index else start
-            return _between(max(earlier, start, key=lambda m: m.time), self._marks[index], time)
-        meter = Meter(self.header.limits, restore(before))
-        meter.state.alive = min(meter.state.alive, time)
-        any(meter.feed(batch, until=time) for batch in batches)
-        return meter.clockwork.mark(time)
+            attempts = self.state.attempts
+            attempt = attempts[max(0, bisect_right(attempts, time, key=lambda a: a.start.time) - 1)]
+            earlier, later = self._marks[max(0, index - 1)], self._marks[index]
+            if not index or earlier.time <= attempt.start.time:
+                earlier = attempt.start
+            if attempt.end and time < attempt.end.time <= later.time:
+                later = attempt.end
+            return cuts.interpolated(earlier, later, time)
+        return cuts.replayed(self.header.limits, restore(before), batches, time)
 
     def owns(self, start: int = 0, end: int | None = None) -> array[int]:
         """The own times of those rows, as far as they are kept."""
@@ -298,15 +306,26 @@ class Timeline:
             parts.setdefault(name, []).append((self._first_row + len(self._owns), part))
         return parts
 
-    def numbering(self, stretch: Stretch) -> Callable[[int], int]:
-        """A function from a row of the stretch to its step."""
-        rows, steps = self.jumps()
+    def numbering(
+        self, stretch: Stretch, end: tuple[int, int] | None = None
+    ) -> Callable[[int], int]:
+        """A function from a row of the stretch to its step, good until the next `feed` or `seal`.
+
+        `end`, a later row of the stretch and its step, helps to number rows that are forgotten.
+        """
+        rows, steps, fresh = self._jump_rows, self._jump_steps, self.meter.clockwork.jumps
+        if end and rows and stretch.row < rows[0] < end[0]:
+            end = (rows[0], steps[0])
 
         def step_of(row: int) -> int:
-            index = bisect_right(rows, row) - 1
-            if index < 0:
-                return stretch.step + row - stretch.row
-            return steps[index] + row - rows[index]
+            if index := bisect_right(fresh, row, key=itemgetter(0)):
+                return fresh[index - 1][1] + row - fresh[index - 1][0]
+            if index := bisect_right(rows, row):
+                return steps[index - 1] + row - rows[index - 1]
+            if end and end[0] > stretch.row:
+                along = (end[1] - stretch.step) * (row - stretch.row) // (end[0] - stretch.row)
+                return stretch.step + along
+            return stretch.step + row - stretch.row
 
         return step_of
 
@@ -316,9 +335,14 @@ class Timeline:
         total = end_total - sum(self.owns(known, end_row))
         if known == row:
             return total
-        return stretch.total + (total - stretch.total) * (row - stretch.row) // (
-            known - stretch.row
-        )
+        # The row is forgotten, so interpolate between the seals on either side of it.
+        low, high = (stretch.row, stretch.total), (known, total)
+        index = bisect_right(self._marks, row, key=_ROWS)
+        for mark in self._marks[max(0, index - 1) : index + 1]:
+            point = (mark.rows, mark.totals.get(STEP, 0))
+            if low[0] < mark.rows < high[0]:
+                low, high = (point, high) if mark.rows <= row else (low, point)
+        return low[1] + (high[1] - low[1]) * (row - low[0]) // (high[0] - low[0])
 
     def step_histogram(self) -> histogram.Histogram:
         sealed = histogram.merged([self.state.histogram])
@@ -326,14 +350,3 @@ class Timeline:
 
     def step_times(self) -> StepTimes:
         return histogram.step_times(self.step_histogram(), self.meter.clockwork.steps.samples())
-
-
-def _between(earlier: Mark, later: Mark, time: int) -> Mark:
-    done, whole = time - earlier.time, max(1, later.time - earlier.time)
-    totals = {
-        name: (base := earlier.totals.get(name, 0)) + (total - base) * done // whole
-        for name, total in later.totals.items()
-    }
-    rounding = sum(earlier.totals.values()) + done - sum(totals.values())
-    totals[OTHER] = totals.get(OTHER, 0) + rounding
-    return Mark(time, earlier.rows + (later.rows - earlier.rows) * done // whole, totals)
