@@ -16,6 +16,7 @@ from recorders.errors import ConfigError, JournalError
 from recorders.events import Entry
 from recorders.job.model import Job
 from recorders.journal.store import Store, open_store
+from recorders.roster import complete
 
 Location = str | os.PathLike[str]
 Moment = float | datetime | None
@@ -81,7 +82,7 @@ class Run:
             warnings.append(
                 f"The leader left no journal, so the time is that of rank {leader.rank}."
             )
-        return replace(summary, warnings=(*warnings, *summary.warnings))
+        return complete(replace(summary, warnings=(*warnings, *summary.warnings)), self.ranks)
 
     def entries(self) -> Iterator[tuple[Job, Entry]]:
         """See `read_entries`."""

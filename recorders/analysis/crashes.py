@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from recorders.analysis import lineup
-from recorders.analysis.deaths import SYNC, Death
+from recorders.analysis.deaths import Death
 from recorders.analysis.histogram import median
 from recorders.analysis.lineup import GRACE, SECOND, Member
+from recorders.analysis.signs import SYNC
 from recorders.analysis.state import OTHER, STEP
 from recorders.analysis.summary import CUSTOM, Finding
 
@@ -179,7 +180,8 @@ def _finding(wave: list[_Dead], members: Sequence[Member], *, roles: bool, alone
         details["brought_down"] = lineup.listing(dead.member for dead in others)
         names = lineup.name_ranks((dead.member.key for dead in others), roles=roles)
         message += f" Then {names} went down too."
-    if not details.get("suspects") and death.kind in ("peer", "timeout"):
+    if death.kind in ("peer", "timeout"):
+        # The cause lies with a rank that left no evidence.
         details["suspects"] = {}
     return Finding(
         "crash",
@@ -216,6 +218,7 @@ def _together(
     step = shown.member.account.position.step
     when = "before the first step" if step is None else f"at step {step}"
     verb = lineup.common(dead.death.verb for dead in first) or "ended"
+    verb = verb.replace("was ", "were ", 1) if verb.startswith("was ") else verb
     subject = lineup.subject([dead.member.job for dead in first], roles=roles)
     if shown.death.kind in ("peer", "timeout"):
         return (

@@ -9,15 +9,9 @@ from typing import Any, Literal
 
 from recorders.analysis.accounts import Account
 from recorders.analysis.meter import Note
+from recorders.analysis.signs import ABORTED, RESUMED, SYNC
 from recorders.records import CALL_SEPARATOR
 from recorders.text import printable
-
-#: The section that means waiting for other ranks.
-SYNC = "sync"
-#: The reason that the watchdog gives when it ends a process begins with this.
-ABORTED = "aborted after a stall"
-#: What is written after faulthandler's timer has dumped the stacks, once Python runs again.
-RESUMED = "Python ran again.\n"
 
 _LOST_PEER = re.compile(
     r"(closed|reset) by (remote )?peer|broken pipe|remote process exited|ncclRemoteError|"
@@ -77,6 +71,16 @@ def frozen_stacks(account: Account) -> str:
     _, timer, rest = account.timeline.stacks.rpartition("Timeout (")
     stuck = timer and not account.state.end and RESUMED not in rest and "Fatal Python" not in rest
     return timer + rest if stuck else ""
+
+
+def stood_still(account: Account) -> int:
+    """The time on faulthandler's timer, from a dump that begins `Timeout (0:01:15)!`."""
+    clock = frozen_stacks(account).removeprefix("Timeout (").partition(")")[0]
+    try:
+        hours, minutes, seconds = map(float, clock.split(":"))
+        return round((hours * 3600 + minutes * 60 + seconds) * 1e9)
+    except (ValueError, OverflowError):
+        return 0
 
 
 def open_calls(account: Account) -> tuple[str | None, str | None, dict[str, Any]]:
@@ -154,6 +158,10 @@ def _ended(account: Account, verdict: Note | None, notes: list[Note]) -> Death:
         details["code"] = code = verdict.details["code"]
         reason = text_in(verdict.details, "reason") or ""
         kind = "aborted" if reason.startswith(ABORTED) else "own"
-        verb = f"was {printable(reason)}" if kind == "aborted" else f"exited with code {code!r}"
+        verb = (
+            f"was {printable(reason)}"
+            if kind == "aborted"
+            else f"exited with code {printable(code)}"
+        )
     time = verdict.time if verdict else min(last_sign(account), account.end.time)
     return Death(kind, time, verb, account.position.phase, "", actor, endpoint, details)

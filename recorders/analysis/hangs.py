@@ -4,51 +4,20 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from recorders.analysis import lineup, stalls
 from recorders.analysis.accounts import Stall
-from recorders.analysis.deaths import SYNC, frozen_stacks, open_calls
+from recorders.analysis.deaths import frozen_stacks, stood_still
+from recorders.analysis.hang_findings import describe
 from recorders.analysis.lineup import GRACE, TOLERANCE, Member
-from recorders.analysis.rules import Limits
-from recorders.analysis.sightings import Sighting, sight_between, sight_last, sight_stall
+from recorders.analysis.sightings import Episode, Sighting, sight_between, sight_last, sight_stall
+from recorders.analysis.signs import SYNC, may_wait_for_leader
 from recorders.analysis.stack_groups import group_stacks
 from recorders.analysis.state import OTHER, STEP
 from recorders.analysis.summary import Finding
-from recorders.job.model import Job
-from recorders.text import duration
 
 #: How many ranks that did not stall are searched for the cause of a stall that is over.
 _SEARCHED = 16
-_STACK_GROUPS = 8
-
-
-@dataclass
-class _Episode:
-    """A time in which some ranks of one world got nowhere, on the common clock."""
-
-    start: int
-    end: int
-    #: None for a rank that gave up waiting, or froze, before it reached its limit.
-    stalled: dict[Member, Stall | None] = field(default_factory=dict)
-
-    @property
-    def over(self) -> bool:
-        return all(stall and stall.recovered for stall in self.stalled.values())
-
-    @property
-    def ongoing(self) -> bool:
-        return any(
-            member.account.outcome == "running" and not (stall and stall.recovered)
-            for member, stall in self.stalled.items()
-        )
-
-
-def may_wait_for_leader(job: Job, limits: Limits, phase: str, own: int) -> bool:
-    """Whether a rank that sees no other should keep calm: the leader may be saving a checkpoint."""
-    longest = stalls.limit(limits, "checkpoint_save", [], first_step=False)
-    return not job.leader and job.world_size > 1 and phase in (SYNC, STEP) and own <= longest
 
 
 def find_hangs(members: Sequence[Member]) -> tuple[list[Finding], set[Member]]:
@@ -68,13 +37,13 @@ def find_hangs(members: Sequence[Member]) -> tuple[list[Finding], set[Member]]:
                 continue
             crashed = any(_crashed(episode, culprit, seen) for culprit in culprits)
             if episode.ongoing or not crashed:
-                findings.append(_finding(episode, seen, culprits, roles=roles, alone=alone))
+                findings.append(describe(episode, seen, culprits, roles=roles, alone=alone))
             if not episode.over and not crashed:
                 explained.update(sighting.member for sighting in seen)
     return findings, explained
 
 
-def _episodes(world: Sequence[Member], *, alone: bool) -> list[_Episode]:
+def _episodes(world: Sequence[Member], *, alone: bool) -> list[Episode]:
     spans: list[tuple[int, int, Member, Stall | None]] = []
     for member in world:
         account = member.account
@@ -85,12 +54,12 @@ def _episodes(world: Sequence[Member], *, alone: bool) -> list[_Episode]:
             gave_up = member.death and member.death.kind == "timeout" and not alone
             if gave_up or (account.ended_badly and _froze(member)):
                 spans.append((min(member.progress, member.sign), member.sign, member, None))
-    episodes: list[_Episode] = []
+    episodes: list[Episode] = []
     for start, end, member, found in sorted(spans, key=lambda span: span[:2]):
         last = episodes[-1] if episodes else None
         # A stall that merely touches the one before it is another stall.
         if not last or min(end, last.end) - start < min(end - start, last.end - last.start) // 2:
-            episodes.append(last := _Episode(start, end))
+            episodes.append(last := Episode(start, end))
         last.end, before = max(last.end, end), last.stalled.get(member)
         if not before or (found and before.recovered >= found.recovered):
             last.stalled[member] = found
@@ -101,24 +70,14 @@ def _froze(member: Member) -> bool:
     """Whether the stacks show that it stood still, holding the GIL, beyond its limit."""
     account = member.account
     spans = [suspect for suspect in account.suspects if suspect.open]
-    if not spans or not (stood := _stood_still(member)):
+    if not spans or not (stood := stood_still(member.account)):
         return False
     span = spans[-1]
     limits = account.timeline.header.limits
     return span.own + stood > stalls.limit(limits, span.label, span.earlier, span.first_step)
 
 
-def _stood_still(member: Member) -> int:
-    """The time on faulthandler's timer, from a dump that begins `Timeout (0:01:15)!`."""
-    clock = frozen_stacks(member.account).removeprefix("Timeout (").partition(")")[0]
-    try:
-        hours, minutes, seconds = map(float, clock.split(":"))
-        return round((hours * 3600 + minutes * 60 + seconds) * 1e9)
-    except (ValueError, OverflowError):
-        return 0
-
-
-def _sightings(episode: _Episode, world: Sequence[Member]) -> list[Sighting]:
+def _sightings(episode: Episode, world: Sequence[Member]) -> list[Sighting]:
     """Empty if a rank was in a long phase that explains why the others waited."""
     middle = (episode.start + episode.end) // 2
     began = min(member.start for member in episode.stalled)
@@ -160,7 +119,7 @@ def _sightings(episode: _Episode, world: Sequence[Member]) -> list[Sighting]:
     return seen
 
 
-def _mark_frozen(episode: _Episode, seen: Sequence[Sighting]) -> None:
+def _mark_frozen(episode: Episode, seen: Sequence[Sighting]) -> None:
     members = [sighting.member for sighting in seen]
     margin = 2 * max(member.drain for member in members) + lineup.tolerance(members)
     latest = max(member.sign for member in members)
@@ -177,7 +136,7 @@ def _mark_frozen(episode: _Episode, seen: Sequence[Sighting]) -> None:
         sighting.frozen = stuck or (gone and not waited)
 
 
-def _culprits(episode: _Episode, seen: list[Sighting]) -> list[Sighting]:
+def _culprits(episode: Episode, seen: list[Sighting]) -> list[Sighting]:
     """Empty if the stall is everyone's."""
     done = [s for s in seen if not episode.over and s.member.account.outcome == "completed"]
     done = [sighting for sighting in done if not sighting.stall]
@@ -189,7 +148,7 @@ def _culprits(episode: _Episode, seen: list[Sighting]) -> list[Sighting]:
     # A collective that holds the GIL silences the ranks that wait in it.
     if frozen and live and (len(frozen) <= len(live) or all(s.may_wait for s in live)):
         return frozen
-    suspects = [s for s in active if s.phase != SYNC and not _gave_up(s)] or active
+    suspects = [s for s in active if s.phase != SYNC and not s.gave_up] or active
     places = Counter((sighting.step, sighting.phase) for sighting in suspects)
     if len(places) > 1:
         phases = Counter(sighting.phase for sighting in suspects)
@@ -211,14 +170,8 @@ def _culprits(episode: _Episode, seen: list[Sighting]) -> list[Sighting]:
     return []
 
 
-def _gave_up(sighting: Sighting) -> bool:
-    death = sighting.member.death
-    fatal = not (sighting.stall and sighting.stall.recovered)
-    return fatal and death is not None and death.kind in ("peer", "timeout")
-
-
 def _is_no_hang(
-    episode: _Episode, seen: list[Sighting], culprits: list[Sighting], *, alone: bool
+    episode: Episode, seen: list[Sighting], culprits: list[Sighting], *, alone: bool
 ) -> bool:
     if alone:
         only = seen[0]
@@ -247,7 +200,7 @@ def _compiling(sighting: Sighting) -> bool:
     return held and not sighting.stall and sighting.label not in (STEP, OTHER, "data_loading")
 
 
-def _crashed(episode: _Episode, culprit: Sighting, seen: Sequence[Sighting]) -> bool:
+def _crashed(episode: Episode, culprit: Sighting, seen: Sequence[Sighting]) -> bool:
     """Whether it was dead, rather than stuck, while the others waited."""
     member, death = culprit.member, culprit.member.death
     if not death or not culprit.frozen or episode.over or frozen_stacks(member.account):
@@ -259,104 +212,3 @@ def _crashed(episode: _Episode, culprit: Sighting, seen: Sequence[Sighting]) -> 
     beside = [s.member for s in seen if not s.frozen and s.member.job.host == member.job.host]
     timed_out = any(s.member.death and s.member.death.kind == "timeout" for s in seen)
     return not (beside and (timed_out or "torchrun" in member.job.launchers))
-
-
-def _finding(
-    episode: _Episode, seen: list[Sighting], culprits: list[Sighting], *, roles: bool, alone: bool
-) -> Finding:
-    named = culprits or seen
-    shown, member = named[0], named[0].member
-    chosen = set(named)
-    others = [
-        s for s in seen if s not in chosen and (s.stall or s.member.account.outcome != "completed")
-    ]
-    length = (
-        max(s.stall.suspect.own if s.stall else 0 for s in seen) or episode.end - episode.start
-    )
-    seconds = max(length, 0 if shown.stall else _stood_still(member)) / 1e9
-    details: dict[str, Any] = {}
-    actor = endpoint = None
-    if not episode.over and len(named) == 1:
-        actor, endpoint, details = open_calls(member.account)
-        if member.death and actor is None:
-            actor, endpoint = member.death.actor, member.death.endpoint
-    where = lineup.place(shown.step, shown.phase, actor, endpoint)
-    message = _sentence(episode, named, bool(culprits), where, duration(seconds), roles=roles)
-    if alone and shown.may_wait and member.job.world_size > 1 and not shown.frozen:
-        message += " It may be waiting for another rank: `recorders report` compares them."
-    if len(named) > 1 or (alone and shown.may_wait and member.job.world_size > 1):
-        details["suspects"] = lineup.listing(s.member for s in culprits if len(culprits) > 1)
-    if others:
-        details["waiting"] = lineup.listing(sighting.member for sighting in others)
-        names = lineup.name_ranks((sighting.member.key for sighting in others), roles=roles)
-        phase = lineup.common(sighting.phase for sighting in others)
-        inside = f" in {SYNC}" if phase == SYNC else ""
-        ending = ", and then timed out" if any(_timed_out(s) for s in others) else ""
-        message += f" Meanwhile {names} waited{inside}{ending}."
-    if episode.over:
-        message += " It recovered."
-    elif not episode.ongoing and not any(_timed_out(s) for s in others):
-        message += _ending(member)
-    if groups := group_stacks({s.member: s.stacks for s in seen if s.stacks}):
-        # The culprit's stack matters most, however few share it.
-        groups.sort(key=lambda group: member not in group[0])
-        details["stack_groups"] = [
-            {"ranks": lineup.listing(group), "stacks": text}
-            for group, text in groups[:_STACK_GROUPS]
-        ]
-    return Finding(
-        "hang",
-        f"hang/{member.id}/{shown.start}",
-        message,
-        rank=member.job.rank if len(named) == 1 else None,
-        role=lineup.common(s.member.job.role for s in named),
-        host=lineup.common(s.member.job.host for s in named) or None,
-        step=shown.step,
-        phase=lineup.common(s.phase for s in named),
-        actor=actor,
-        endpoint=endpoint,
-        seconds=seconds,
-        time=episode.start / 1e9,
-        ongoing=episode.ongoing,
-        details=details,
-    )
-
-
-def _timed_out(sighting: Sighting) -> bool:
-    return _gave_up(sighting) and sighting.member.death.kind == "timeout"  # type: ignore[union-attr]
-
-
-def _sentence(
-    episode: _Episode, named: list[Sighting], blamed: bool, where: str, length: str, *, roles: bool
-) -> str:
-    member, many = named[0].member, len(named) > 1
-    has = ("have" if many else "has") if episode.ongoing else ""
-    stalled = f"{has} been stalled" if has else "stalled"
-    job = "the job has been stalled" if has else "the job stalled"
-    if not blamed:
-        return f"All {len(named)} ranks {stalled} for {length} {where}, and none stands out."
-    subject = lineup.subject([sighting.member.job for sighting in named], roles=roles)
-    if member.account.outcome == "completed" and not episode.over and not named[0].stall:
-        return f"{subject} finished at step {named[0].step}, and {job} for {length}."
-    if member.account.timeline.stopped and not episode.over:
-        return f"{subject} {'are' if many else 'is'} suspended {where}, for {length} so far."
-    if not named[0].frozen:
-        return f"{subject} {stalled} for {length} {where}."
-    if not episode.over and member.death and member.death.kind != "silent":
-        return f"{subject} {member.death.verb} {where}, and {job} for {length}."
-    why = "suspended, cut off, or in native code that holds the GIL"
-    if frozen_stacks(member.account):
-        why = "native code holds the GIL" if has else "native code held the GIL"
-    elif member.death and has:
-        why = "dead, suspended or cut off"
-    gave = f"{has} given" if has else "gave"
-    return f"{subject} {gave} no sign of life for {length} {where}: {why}."
-
-
-def _ending(member: Member) -> str:
-    death = member.death
-    if not death:
-        return ""
-    if death.kind == "silent":
-        return " Then it was killed."
-    return f" Then it {death.verb}" + (f": {death.words.rstrip('.')}." if death.words else ".")

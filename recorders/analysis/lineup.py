@@ -66,9 +66,13 @@ class Member:
 
     @property
     def drain(self) -> int:
-        """The time between its heartbeats; zero for an imported history."""
-        silence = self.account.timeline.header.silence_seconds
-        return round(max(0.0, silence - _SILENCE_SECONDS) / 2 * SECOND)
+        return drain_of(self.account)
+
+
+def drain_of(account: Account) -> int:
+    """How far its journal may lag behind it; zero for an imported history."""
+    silence = account.timeline.header.silence_seconds
+    return round(max(0.0, silence - _SILENCE_SECONDS) / 2 * SECOND)
 
 
 def worlds(ranks: Mapping[tuple[str, int], Books]) -> dict[str, int]:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recorders.analysis.deaths import SYNC
 from recorders.analysis.lineup import Member
+from recorders.analysis.signs import SYNC
 from recorders.analysis.state import STEP
 from recorders.analysis.timeline import SECTION
 
@@ -83,8 +83,8 @@ class _Steps:
         count = len(self.rows)
         owns = np.frombuffer(self._timeline.owns(self._first, self._first + count), np.int64)
         found: dict[str, Floats] = {LOADING: np.zeros(count)}
-        timed = np.zeros(count, bool)
-        for name, pieces in self._timeline.parts().items():
+        timed, recorded = np.zeros(count, bool), self._timeline.parts()
+        for name, pieces in recorded.items():
             if name != LOADING and not name.startswith(SECTION):
                 continue
             rows = np.concatenate([np.frombuffer(p.rows, np.intc) + np.int64(b) for b, p in pieces])
@@ -92,7 +92,7 @@ class _Steps:
             inside = (rows >= self._first) & (rows < self._first + count)
             rows = rows[inside] - self._first
             found[name] = np.bincount(rows, lengths[inside], count) / 1e9
-            timed[rows] |= name != LOADING
+            timed[rows] |= name == SECTION + SYNC if SECTION + SYNC in recorded else name != LOADING
         sections = [name for name in found if name != LOADING]
         found[STEP] = owns / 1e9 - sum(found[name] for name in sections)
         if SECTION + SYNC in found and count and np.median(found[STEP]) < -1e-4:

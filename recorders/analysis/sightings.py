@@ -4,21 +4,43 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from weakref import WeakKeyDictionary
 
 from recorders.analysis import stalls
 from recorders.analysis.accounts import Account, Stall
-from recorders.analysis.deaths import SYNC, frozen_stacks, notes_of, text_in
+from recorders.analysis.deaths import frozen_stacks, notes_of, text_in
 from recorders.analysis.lineup import Member
 from recorders.analysis.meter import Note
+from recorders.analysis.signs import RESUMED, SYNC
 from recorders.analysis.state import OTHER, STEP
 from recorders.analysis.timeline import SECTION, Timeline
 from recorders.records import NO_STEP
 
 # The answer needs a replay of records, and never changes. `watch` asks again at every refresh.
 _spent: WeakKeyDictionary[Timeline, dict[tuple[int, int], str | None]] = WeakKeyDictionary()
+
+
+@dataclass
+class Episode:
+    """A time in which some ranks of one world got nowhere, on the common clock."""
+
+    start: int
+    end: int
+    #: None for a rank that gave up waiting, or froze, before it reached its limit.
+    stalled: dict[Member, Stall | None] = field(default_factory=dict)
+
+    @property
+    def over(self) -> bool:
+        return all(stall and stall.recovered for stall in self.stalled.values())
+
+    @property
+    def ongoing(self) -> bool:
+        return any(
+            member.account.outcome == "running" and not (stall and stall.recovered)
+            for member, stall in self.stalled.items()
+        )
 
 
 @dataclass(eq=False)
@@ -42,6 +64,12 @@ class Sighting:
     def may_wait(self) -> bool:
         """With no `sync` marked, a wait for other ranks looks like a long step."""
         return self.phase in (SYNC, STEP)
+
+    @property
+    def gave_up(self) -> bool:
+        """Whether it ended with an error that says that it was waiting for another rank."""
+        death, recovered = self.member.death, self.stall and self.stall.recovered
+        return not recovered and death is not None and death.kind in ("peer", "timeout")
 
     @property
     def allowed(self) -> bool:
@@ -68,6 +96,9 @@ def sight_stall(member: Member, stall: Stall) -> Sighting:
     due = suspect.end - suspect.own + stall.limit + 3 * member.drain
     spoke = note is not None and note.time <= due
     frozen = bool(member.drain) and stall.recovered and suspect.end > due and not spoke
+    if frozen and not stacks and account.timeline.stacks.count(RESUMED) == 1:
+        # A dump has no time in it, so it can be placed only while it is the only one.
+        stacks = account.timeline.stacks.partition(RESUMED)[0]
     rest = (suspect.start, suspect.own, stall, stacks or "", frozen)
     return Sighting(member, step, phase, suspect.label, *rest)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import signal
 from types import TracebackType
@@ -38,9 +39,19 @@ def _key(exception: BaseException) -> tuple[object, ...]:
 
 def origin(exception: BaseException) -> dict[str, Any]:
     """What is known of it, for a phase or call to add to as the exception passes through."""
-    if len(_origins) >= _REMEMBERED:
-        _origins.pop(next(iter(_origins), ()), None)
-    return _origins.setdefault(_key(exception), {})
+    key = _key(exception)
+    if key not in _origins and len(_origins) >= _REMEMBERED:
+        # Another thread may change the table meanwhile.
+        with contextlib.suppress(RuntimeError):
+            _origins.pop(next(iter(_origins), ()), None)
+    return _origins.setdefault(key, {})
+
+
+def _first_in_group(exception: BaseException) -> BaseException | None:
+    """A task group raises its tasks' exceptions as one."""
+    inner = getattr(exception, "exceptions", None)
+    first = inner[0] if isinstance(inner, tuple) and inner else None
+    return first if isinstance(first, BaseException) else None
 
 
 def _details(exception: BaseException, *, fatal: bool) -> dict[str, Any]:
@@ -61,7 +72,7 @@ def _details(exception: BaseException, *, fatal: bool) -> dict[str, Any]:
     for _ in range(8):
         if cause is not None:
             details = {**_origins.get(_key(cause), {}), **details}
-            cause = cause.__cause__ or cause.__context__
+            cause = cause.__cause__ or _first_in_group(cause) or cause.__context__
     details.pop("recorded", None)
     return {
         "type": clip(type(exception).__name__),

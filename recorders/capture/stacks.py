@@ -10,9 +10,12 @@ import threading
 import time
 from types import FrameType
 
+from recorders.analysis.signs import RESUMED
 from recorders.records import clip
 
 _DEPTH = 60
+#: The timer is put back once this share of its time has passed, and is set longer by as much.
+_SLACK = 0.25
 THREAD_PREFIX = "recorders-"
 
 
@@ -48,7 +51,7 @@ class Dumper:
         self._seconds, self._then_exit, self._take_over = seconds, then_exit, take_over
         self._descriptor, self._path = -1, ""
         self._enabled = self._closed = False
-        self._was_enabled = False
+        self._was_enabled = self._fired = False
         self._armed_at: float | None = None
         #: Held across a fork: a child that inherits the timer without its thread hangs at exit.
         self._lock = threading.RLock()
@@ -69,15 +72,25 @@ class Dumper:
 
     def postpone(self) -> None:
         with self._lock:
-            now = time.monotonic()
             # Each arming starts a thread, so not at every drain.
-            if self._armed_at is not None and now - self._armed_at < self._seconds / 4:
-                return
-            if self._descriptor >= 0 and not self._closed:
-                self._armed_at = now
-                faulthandler.dump_traceback_later(
-                    self._seconds * 1.25, file=self._descriptor, exit=self._then_exit
-                )
+            if (
+                self._armed_at is None
+                or time.monotonic() - self._armed_at >= self._seconds * _SLACK
+            ):
+                self._arm()
+            fired, self._fired = self._fired, False
+        if fired:
+            # Otherwise a reader would take the dump for where a later death happened.
+            with contextlib.suppress(OSError):
+                os.write(self._descriptor, RESUMED.encode())
+
+    def _arm(self) -> None:
+        if self._descriptor >= 0 and not self._closed:
+            self._disarm()
+            faulthandler.dump_traceback_later(
+                self._seconds * (1 + _SLACK), file=self._descriptor, exit=self._then_exit
+            )
+            self._armed_at = time.monotonic()
 
     def before_fork(self) -> None:
         self._lock.acquire()
@@ -85,13 +98,18 @@ class Dumper:
 
     def after_fork(self) -> None:
         """In the parent."""
+        # At once: what hangs holding the GIL often does so just after starting its workers.
+        with contextlib.suppress(RuntimeError):
+            self._arm()
         with contextlib.suppress(RuntimeError):
             self._lock.release()
 
     def _disarm(self) -> None:
         if self._armed_at is not None:
-            self._armed_at = None
             faulthandler.cancel_dump_traceback_later()
+            # The timer began a moment before that time was read.
+            self._fired |= time.monotonic() - self._armed_at > self._seconds * (1 + 0.9 * _SLACK)
+            self._armed_at = None
 
     def stop(self, *, forked: bool = False) -> None:
         """Gives faulthandler back. It does no I/O."""

@@ -5,17 +5,20 @@ from __future__ import annotations
 import logging
 
 from recorders.analysis import stalls
+from recorders.analysis.signs import ABORTED, may_wait_for_leader
 from recorders.analysis.state import Suspect
 from recorders.analysis.timeline import Timeline
 from recorders.capture.intake import Intake
 from recorders.capture.stacks import all_stacks
 from recorders.config import Config
 from recorders.events import Event
+from recorders.records import NO_STEP
 from recorders.text import duration, printable
 
 _log = logging.getLogger("recorders")
 #: The status of a process that the watchdog ends, as of one that `timeout` ends.
 ABORT_STATUS = 124
+_RECENT_SUSPECTS = 4
 
 
 def gil_patience(config: Config) -> float:
@@ -36,54 +39,75 @@ class Watchdog:
     def __init__(self, config: Config, timeline: Timeline, intake: Intake) -> None:
         self._config, self._timeline, self._intake = config, timeline, intake
         self._stall: Suspect | None = None
+        #: Whether the log has had a warning of it.
+        self._warned = False
+        self._checked = 0
         #: Set once the process should be ended.
         self.abort = False
 
     def check(self, now: int) -> bool:
         """Says whether a stall began or ended."""
         clockwork, before = self._timeline.meter.clockwork, self._stall
-        stalled = [
-            span
-            for span in clockwork.open_spans(now)
-            if span.own
-            > stalls.limit(self._config.limits, span.label, span.earlier, span.first_step)
-        ]
+        attempt, since, self._checked = clockwork.attempt, self._checked, now
+        stalled = [span for span in clockwork.open_spans(now) if self._is_stall(span)]
+        ended: list[Suspect] = []
+        if attempt and not attempt.verdict:
+            recent = attempt.suspects[-_RECENT_SUSPECTS:]
+            ended = [span for span in recent if span.end > since and self._is_stall(span)]
         if before and not any(span.start == before.start for span in stalled):
             self._stall = None
-            attempt = clockwork.attempt
             if attempt and not attempt.verdict:
-                seconds = (
-                    max(
-                        (s.own for s in attempt.suspects if s.start == before.start),
-                        default=before.own,
-                    )
-                    / 1e9
-                )
-                _log.warning(
-                    "Rank %d recovered after %s.", self._timeline.job.rank, duration(seconds)
-                )
-                self._intake.note(Event.RECOVERY, {"seconds": seconds})
+                self._recover(next((s for s in ended if s.start == before.start), before))
+        elif ended and not before:
+            # It began and ended with no check in between, as when native code held the GIL.
+            step = None if ended[-1].step == NO_STEP else ended[-1].step
+            self._note(ended[-1], stalls.phase_name(ended[-1].label), step, {})
+            self._warn(ended[-1], stalls.phase_name(ended[-1].label), step, "")
+            self._recover(ended[-1])
         if stalled:
-            if not self._stall:
-                self._stall = stalled[-1]
-                self._report(self._stall, now)
-            limit = self._config.abort_after_seconds
-            if limit is not None and stalled[-1].own > limit * 1e9 and not self.abort:
-                self.abort = True
-                reason = f"aborted after a stall of {duration(stalled[-1].own / 1e9)}"
-                _log.error("Ending the process (abort_after_seconds): %s.", reason)
-                self._intake.note(Event.EXIT, {"code": ABORT_STATUS, "reason": reason})
-        return self._stall is not before
+            self._attend(stalled[-1], now)
+        return self._stall is not before or bool(ended)
 
-    def _report(self, stall: Suspect, now: int) -> None:
-        job, position = self._timeline.job, self._timeline.meter.clockwork.position(now)
-        details = {"phase": position.phase, "step": position.step, "seconds": stall.own / 1e9}
-        self._intake.note(Event.STALL, {**details, "stacks": all_stacks()})
+    def _is_stall(self, span: Suspect) -> bool:
+        limit = stalls.limit(self._config.limits, span.label, span.earlier, span.first_step)
+        return span.own > limit
+
+    def _attend(self, stall: Suspect, now: int) -> None:
+        step, phase, _ = self._timeline.meter.clockwork.position(now)
+        if not self._stall:
+            self._stall = stall
+            self._note(stall, phase, step, {"stacks": all_stacks()})
+        if not self._warned:
+            self._warn(stall, phase, step, " The stacks of all threads are in the journal.")
+        limit = self._config.abort_after_seconds
+        if self._warned and limit is not None and stall.own > limit * 1e9 and not self.abort:
+            self.abort = True
+            reason = f"{ABORTED} of {duration(stall.own / 1e9)}"
+            _log.error("Ending the process (abort_after_seconds): %s.", reason)
+            self._intake.note(Event.EXIT, {"code": ABORT_STATUS, "reason": reason})
+
+    def _note(self, stall: Suspect, phase: str, step: int | None, more: dict[str, str]) -> None:
+        self._warned = False
+        details = {"phase": phase, "step": step, "seconds": stall.own / 1e9}
+        self._intake.note(Event.STALL, {**details, **more})
+
+    def _warn(self, stall: Suspect, phase: str, step: int | None, more: str) -> None:
+        job = self._timeline.job
+        if may_wait_for_leader(job, self._config.limits, phase, stall.own):
+            return
+        self._warned = True
         _log.warning(
-            "Rank %d on %s has stalled: %s in %s%s. The stacks of all threads are in the journal.",
+            "Rank %d on %s has stalled: %s in %s%s.%s",
             job.rank,
             printable(job.host),
             duration(stall.own / 1e9),
-            printable(position.phase),
-            "" if position.step is None else f" at step {position.step}",
+            printable(phase),
+            "" if step is None else f" at step {step}",
+            more,
         )
+
+    def _recover(self, stall: Suspect) -> None:
+        seconds = stall.own / 1e9
+        if self._warned:
+            _log.warning("Rank %d recovered after %s.", self._timeline.job.rank, duration(seconds))
+        self._intake.note(Event.RECOVERY, {"seconds": seconds})

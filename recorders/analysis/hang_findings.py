@@ -1,0 +1,128 @@
+"""Words a hang, once it is known who caused it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from recorders.analysis import lineup
+from recorders.analysis.deaths import frozen_stacks, open_calls, stood_still
+from recorders.analysis.lineup import Member
+from recorders.analysis.sightings import Episode, Sighting
+from recorders.analysis.signs import SYNC
+from recorders.analysis.stack_groups import group_stacks
+from recorders.analysis.summary import Finding
+from recorders.text import duration
+
+NONE_STANDS_OUT = " None of them stands out."
+_STACK_GROUPS = 8
+
+
+def describe(
+    episode: Episode, seen: list[Sighting], culprits: list[Sighting], *, roles: bool, alone: bool
+) -> Finding:
+    """With no culprits, the stall is everyone's. `alone` means that no other rank is in view."""
+    named = culprits or seen
+    shown, member = named[0], named[0].member
+    seconds = _length(episode, seen, shown) / 1e9
+    details: dict[str, Any] = {}
+    actor = endpoint = None
+    if not episode.over and len(named) == 1:
+        actor, endpoint, details = open_calls(member.account)
+        if member.death and actor is None:
+            actor, endpoint = member.death.actor, member.death.endpoint
+    where = lineup.place(shown.step, shown.phase, actor, endpoint)
+    message = _headline(episode, named, bool(culprits), where, duration(seconds), roles=roles)
+    if not culprits:
+        details["suspects"] = {}
+    elif len(culprits) > 1:
+        details["suspects"] = lineup.listing(sighting.member for sighting in culprits)
+    elif alone and shown.may_wait and member.job.world_size > 1 and not shown.frozen:
+        details["suspects"] = {}
+        message += " The cause may be another rank."
+
+    chosen = set(named)
+    others = [
+        s for s in seen if s not in chosen and (s.stall or s.member.account.outcome != "completed")
+    ]
+    timed_out = any(
+        s.gave_up and s.member.death and s.member.death.kind == "timeout" for s in others
+    )
+    if others:
+        details["waiting"] = lineup.listing(sighting.member for sighting in others)
+        names = lineup.name_ranks((sighting.member.key for sighting in others), roles=roles)
+        message += f" Meanwhile {names} waited"
+        message += f" in {SYNC}" * all(sighting.phase == SYNC for sighting in others)
+        message += ", until a timeout." if timed_out else "."
+    if episode.over:
+        details["recovered"] = True
+        message += " It recovered."
+    elif not episode.ongoing and not timed_out:
+        message += _ending(member, "it" if len(named) == 1 and not others else "the job")
+    if groups := group_stacks({s.member: s.stacks for s in seen if s.stacks}):
+        # The culprit's stack matters most, however few share it.
+        groups.sort(key=lambda group: member not in group[0])
+        details["stack_groups"] = [
+            {"ranks": lineup.listing(group), "stacks": text}
+            for group, text in groups[:_STACK_GROUPS]
+        ]
+    return Finding(
+        "hang",
+        f"hang/{member.id}/{shown.start}",
+        message,
+        rank=member.job.rank if len(named) == 1 else None,
+        role=lineup.common(sighting.member.job.role for sighting in named),
+        host=lineup.common(sighting.member.job.host for sighting in named) or None,
+        step=shown.step,
+        phase=lineup.common(sighting.phase for sighting in named),
+        actor=actor,
+        endpoint=endpoint,
+        seconds=seconds,
+        time=episode.start / 1e9,
+        ongoing=episode.ongoing,
+        details=details,
+    )
+
+
+def _length(episode: Episode, seen: list[Sighting], shown: Sighting) -> int:
+    if stalls := [sighting.stall.suspect.own for sighting in seen if sighting.stall]:
+        return max(stalls)
+    return max(episode.end - episode.start, stood_still(shown.member.account))
+
+
+def _headline(
+    episode: Episode, named: list[Sighting], blamed: bool, where: str, length: str, *, roles: bool
+) -> str:
+    shown, member, many = named[0], named[0].member, len(named) > 1
+    has = "have" if many else "has"
+    stalled = f"{has} been stalled" if episode.ongoing else "stalled"
+    if not blamed:
+        return f"All {len(named)} ranks {stalled} for {length} {where}.{NONE_STANDS_OUT}"
+    subject = lineup.subject([sighting.member.job for sighting in named], roles=roles)
+    if not episode.over:
+        job = f"the job {'has been ' * episode.ongoing}stalled for {length}"
+        if member.account.outcome == "completed" and not shown.stall:
+            return f"{subject} finished at step {shown.step}, and {job}."
+        if member.account.timeline.stopped:
+            return f"{subject} {'are' if many else 'is'} suspended {where}, and {job}."
+        if shown.frozen and member.death and member.death.kind not in ("silent", "told"):
+            return f"{subject} {member.death.verb} {where}, and {job}."
+    if not shown.frozen:
+        return f"{subject} {stalled} for {length} {where}."
+    why = "suspended, cut off, or in native code that holds the GIL"
+    if frozen_stacks(member.account):
+        why = f"native code {'holds' if episode.ongoing else 'held'} the GIL"
+    elif member.death and episode.ongoing:
+        why = "dead, suspended or cut off"
+    gave = f"{has} given" if episode.ongoing else "gave"
+    return f"{subject} {gave} no sign of life for {length} {where}: {why}."
+
+
+def _ending(member: Member, subject: str) -> str:
+    death = member.death
+    if not death:
+        return ""
+    if death.kind == "silent":
+        return f" Then {subject} was killed."
+    return f" Then {subject} {death.verb}" + (
+        f": {death.words.rstrip('.')}." if death.words else "."
+    )

@@ -1,0 +1,21 @@
+"""What the watchdog inside a process and the diagnosis outside it agree on."""
+
+from __future__ import annotations
+
+from recorders.analysis import stalls
+from recorders.analysis.rules import Limits
+from recorders.analysis.state import STEP
+from recorders.job.model import Job
+
+#: The section that means waiting for other ranks.
+SYNC = "sync"
+#: The reason that the watchdog gives when it ends a process begins with this.
+ABORTED = "aborted after a stall"
+#: What is written after faulthandler's timer has dumped the stacks, once Python runs again.
+RESUMED = "Python ran again.\n"
+
+
+def may_wait_for_leader(job: Job, limits: Limits, phase: str, own: int) -> bool:
+    """Whether a rank that sees no other should keep calm: the leader may be saving a checkpoint."""
+    longest = stalls.limit(limits, "checkpoint_save", [], first_step=False)
+    return not job.leader and job.world_size > 1 and phase in (SYNC, STEP) and own <= longest

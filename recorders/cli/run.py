@@ -1,0 +1,86 @@
+"""`recorders run`: wraps a command, and records how it really began and ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+import threading
+from typing import NoReturn
+
+import click
+
+from recorders.config import check_run_name
+from recorders.text import printable
+from recorders.wrapping import Life, record_end, supervise
+
+#: A stalled file system must not keep the scheduler from restarting the job.
+_SAVE_SECONDS = 30.0
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--run", "name", metavar="NAME", help="Sets RECORDERS_RUN for the command.")
+@click.option("--dir", "directory", metavar="DIR", help="Sets RECORDERS_DIR for the command.")
+@click.argument("arguments", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(name: str | None, directory: str | None, arguments: tuple[str, ...]) -> None:
+    """Run a command, and record its true start and its exit code or signal.
+
+    Signals are passed on, and this ends as the command did, by the same code or signal. A command
+    that records nothing itself still gets an attempt in the run.
+    """
+    environ = dict(os.environ)
+    if name is not None:
+        check_run_name(name)
+        environ["RECORDERS_RUN"] = name
+    if directory is not None:
+        # The command may change its directory before it starts to record.
+        local = directory and "://" not in directory
+        environ["RECORDERS_DIR"] = (
+            os.path.abspath(os.path.expanduser(directory)) if local else directory
+        )
+    try:
+        life = supervise(arguments, environ)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        _say(f"cannot start {printable(arguments[0])!r}: {cause}. Check its name and PATH.")
+        # As a shell does.
+        sys.exit(126 if isinstance(error, PermissionError) else 127)
+    saving = threading.Thread(target=_save, args=(life, environ), daemon=True)
+    saving.start()
+    saving.join(_SAVE_SECONDS)
+    if saving.is_alive():
+        _say("the run's directory does not answer, so the command's end was not recorded.")
+    _end_like(life.status)
+
+
+def _say(words: str) -> None:
+    with contextlib.suppress(OSError):
+        click.echo(f"recorders run: {words}", err=True)
+
+
+def _save(life: Life, environ: dict[str, str]) -> None:
+    try:
+        run_dir = record_end(life, environ)
+    except Exception as error:
+        _say(f"the command's end was not recorded: {printable(error)}")
+        return
+    if run_dir and "RECORDERS_RUN" not in environ:
+        _say(
+            f"the command recorded nothing itself, so its attempt is in {printable(run_dir)}. "
+            "Choose the place with --run and --dir."
+        )
+
+
+def _end_like(status: int) -> NoReturn:
+    if status < 0:
+        # The child has left its own core, if any.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError, ValueError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        os.kill(os.getpid(), -status)
+        # A container's first process cannot be ended by a signal of its own.
+        status = 128 - status
+    sys.exit(status)
