@@ -127,3 +127,27 @@ def test_a_hanging_service_does_not_keep_the_process(start, emulator):
     eventually(lambda: emulator.requests)
     finish(process)
     assert emulator.requests < 3 and not emulator.series()
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["watch alone", "a family each"])
+def test_a_watcher_reports_the_leaders_death_and_is_never_refused(start, emulator, shared):
+    keys = {"spec": {"custom": False}} if shared else {"recorder_type": None, "recorder_spec": {}}
+    command = ["recorders", "watch", "runs/job", "--interval=0.2", "--recorder-type=gcp:gcp"]
+    for option in (f"emulator={emulator.address}", f"workload={not shared}"):
+        command += ["--recorder-spec", option]
+    settings = {"RECORDERS_INTERVAL_SECONDS": "0.5", "RECORDERS_SHUTDOWN_SECONDS": "60"}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | settings) as watch:
+        try:
+            first = start(**keys)
+            eventually(lambda: emulator.latest("recorders/heartbeat") == 1)
+            first.kill()
+            first.wait()
+            eventually(lambda: emulator.latest("recorders/heartbeat") == 0)
+            finish(start(5, **keys))
+            assert watch.wait(120) == 0
+        finally:
+            watch.kill()
+    goodput = recorders.summarize("runs/job").goodput
+    assert emulator.latest("goodput_ratio") == pytest.approx(goodput)
+    assert dashboard_goodput(emulator) == pytest.approx(goodput)
+    assert emulator.refusals == []
