@@ -233,7 +233,7 @@ def test_the_report_says_what_ended_each_attempt(slurm):
     running(1)
     slurm("scontrol", "update", "NodeName=n2", "State=down", "Reason=test")
     eventually(lambda: "NODE_FAIL" in slurm("sacct", "-DXn", "-j", job))
-    slurm("scontrol", "update", "NodeName=n2", "State=resume")
+    slurm("scontrol", "update", "NodeName=n2", "State=resume", check=False)  # It may be back.
     slurm.restart_now(job, "ReqNodeList=n3")
     running(1)
     slurm("scancel", job)
@@ -249,7 +249,7 @@ def test_the_report_names_a_host_that_never_reported(slurm, monkeypatch):
     running(2)
     slurm("scancel", job)
     slurm.wait(job, "CANCELLED")
-    assert slurm.report(job)["missing_hosts"] == ["n2"]
+    assert "Never reported: rank 1 and host n2." in slurm.report(job)["warnings"]
 
 
 def test_torchx_carries_metadata_and_overlays_through_slurm(slurm, monkeypatch):
