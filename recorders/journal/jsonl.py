@@ -110,8 +110,7 @@ class LineReader:
         get = line.get
         time = fields.time(get("time"))
         if (values := get("values")) is not None:
-            values = fields.mapping(values, "values")
-            values = {k: fields.number(v, k) for k, v in values.items() if v is not None}
+            values = _values(values)
         if (metadata := get("metadata")) != self._metadata:
             found = fields.mapping(metadata, "metadata")
             self._metadata, self._metadata_text = (
@@ -173,6 +172,14 @@ class LineReader:
             return _Route(shape, event, exported.rows.append, exported)
         haul.runs.add(run)
         return _Route(shape, event, haul.loose[role, rank].append, None)
+
+
+def _values(given: Any) -> dict[str, float]:
+    try:
+        return {key: float(value) for key, value in given.items()}
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        found = fields.mapping(given, "values").items()
+        return {key: fields.number(value, key) for key, value in found if not fields.absent(value)}
 
 
 def _header(data: Any, process: str) -> Header:

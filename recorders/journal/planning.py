@@ -79,6 +79,8 @@ def _period(timeline: Timeline) -> tuple[int, int]:
 def _with_roles(haul: Haul, known: Sequence[Known]) -> dict[_Rank, Rows]:
     """Gives each line with no role that of its rank's other lines, unless it is another process."""
     table = haul.table
+    if not known and not any(role for role, _ in haul.loose):
+        return {(DEFAULT_ROLE, number): rows for (_, number), rows in haul.loose.items()}
 
     def first_start(rows: Rows) -> int:
         starts = (table.times[r] for r in rows if table.shape(r).event is Event.START_JOB)
@@ -226,10 +228,10 @@ class _Planner:
                     self._removed.append(header)
 
         # What some lines say of the job holds for the rest.
-        everyone = _merged([self._facts(rows) for rows in ordered.values()])
+        given = {rank: [s.facts for s in table.shapes(rows)] for rank, rows in ordered.items()}
+        everyone = _merged(list(itertools.chain.from_iterable(given.values())))
         for rank, rows in ordered.items():
-            given = [shape.facts for shape in table.shapes(rows)]
-            hosts = {facts.host for facts in given} - {""}
+            hosts = {facts.host for facts in given[rank]} - {""}
             usual = everyone._replace(host=min(hosts) if len(hosts) == 1 else "", world_size=0)
             for attempt in ordering.attempts(table, rows):
                 own = self._facts(attempt)

@@ -38,6 +38,12 @@ class Shape(NamedTuple):
     facts: Facts = Facts()
 
 
+class _Cursor:
+    """Stands in for `Entry`, which is frozen and so costs as much to make as to encode."""
+
+    __slots__ = ("details", "event", "name", "step", "thread", "time_ns", "values")
+
+
 class Table:
     def __init__(self) -> None:
         self.times, self.steps = array("q"), array("q")
@@ -55,7 +61,8 @@ class Table:
     def add(self, time: int, shape: int, step: int = NO_STEP, values: Iterable[float] = ()) -> int:
         """Takes a shape from `intern`, and returns the new row."""
         self._firsts.append(len(self._numbers))
-        self._numbers.extend(values)
+        if values:
+            self._numbers.extend(values)
         self.times.append(time)
         self.steps.append(step)
         self._shape_of.append(shape)
@@ -79,25 +86,23 @@ class Table:
         return [self._shapes[i] for i in dict.fromkeys(map(self._shape_of.__getitem__, rows))]
 
     def values(self, row: int) -> dict[str, float]:
-        keys, first = self.shape(row).keys, self._firsts[row]
-        return dict(zip(keys, self._numbers[first : first + len(keys)], strict=True))
+        keys = enumerate(self._shapes[self._shape_of[row]].keys, self._firsts[row])
+        return {key: self._numbers[index] for index, key in keys}
 
     def entries(self, rows: Rows, offset_ns: int) -> Iterator[Entry]:
-        """On a clock with that offset."""
+        """On a clock with that offset. Each is good only until the next is taken."""
         nothing: dict[str, Any] = {}
+        entry: Any = _Cursor()
         for row in rows:
-            event, name, thread, keys, _ = self._shapes[self._shape_of[row]]
+            entry.event, entry.name, entry.thread, keys, _ = self._shapes[self._shape_of[row]]
             step = self.steps[row]
-            yield Entry(
-                event,
+            entry.time_ns, entry.step = (
                 self.times[row] - offset_ns,
                 None if step == NO_STEP else step,
-                name,
-                self.values(row) if keys else nothing,
-                self.details.get(row, nothing),
-                thread,
-                nothing,
             )
+            entry.values = self.values(row) if keys else nothing
+            entry.details = self.details.get(row, nothing)
+            yield entry
 
     def without(self, rows: Rows, others: Rows) -> Rows:
         """The rows that are not the same event as one of the others. Each of those matches once."""
@@ -135,9 +140,11 @@ class Remains(NamedTuple):
 
     @classmethod
     def of(cls, timeline: Timeline) -> Remains:
-        over, attempts = timeline.now is None, timeline.state.attempts
-        derived = over and bool(timeline.stacks and attempts and not attempts[-1].end)
-        return cls(timeline.stacks, over and getattr(timeline, "salvaged", False), derived)
+        attempts = timeline.state.attempts
+        died = timeline.now is None and bool(attempts) and not attempts[-1].end
+        # Without a silence limit it was never a live process, and had no ring.
+        salvaged = bool(timeline.header.silence_seconds) and getattr(timeline, "salvaged", True)
+        return cls(timeline.stacks, died and salvaged, died and bool(timeline.stacks))
 
 
 class Exported:

@@ -17,6 +17,7 @@ from recorders.analysis.summary import strict_json
 from recorders.analysis.timeline import Timeline
 from recorders.events import PHASES, Entry, Event
 from recorders.job.model import Job
+from recorders.text import printable
 
 _PHASE_OF = {event: name for name, pair in PHASES.items() for event in pair}
 _KINDS = {
@@ -29,7 +30,8 @@ _MAX_OPEN = 1024
 #: Perfetto's own limit is 255.
 _MAX_DEPTH = 128
 _UNFINISHED = {"unfinished": True}
-_dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=str).encode
+# Perfetto does not decode `\u` escapes in names.
+_dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=str).encode
 
 
 class _Slice(NamedTuple):
@@ -123,7 +125,7 @@ def _events(pid: int, job: Job, entries: Iterable[Entry], origin: int) -> Iterat
         return _dump({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": args})
 
     title = f"{job.role} rank {job.rank}" + (f" on {job.host}" if job.host else "")
-    yield named("process_name", 0, name=title)
+    yield named("process_name", 0, name=printable(title))
     yield named("process_sort_index", 0, sort_index=pid)
     pairer = _Pairer()
     for entry in entries:
@@ -131,7 +133,7 @@ def _events(pid: int, job: Job, entries: Iterable[Entry], origin: int) -> Iterat
         for key, value in entry.values.items():
             if math.isfinite(value):
                 time = _microseconds(max(0, entry.time_ns - origin))
-                front = f'{{"ph":"C","pid":{pid},"ts":{time},"name":{_dump(key)}'
+                front = f'{{"ph":"C","pid":{pid},"ts":{time},"name":{_dump(printable(key))}'
                 yield f'{front},"args":{{"value":{value!r}}}}}'
     pairer.close()
 
@@ -159,7 +161,7 @@ def _events(pid: int, job: Job, entries: Iterable[Entry], origin: int) -> Iterat
         shape = '"i","s":"t"' if kind == "event" else f'"X","dur":{_microseconds(end - start)}'
         yield (
             f'{{"ph":{shape},"pid":{pid},"tid":{tid},"ts":{time},"cat":"{kind}",'
-            f'"name":{_dump(name)},"args":{_dump(args or {})}}}'
+            f'"name":{_dump(printable(name))},"args":{_dump(args or {})}}}'
         )
 
 
@@ -172,6 +174,6 @@ def write_trace(
     separator = ""
     for number, (timeline, entries) in enumerate(processes, 1):
         for event in _events(number * 10_000, timeline.job, entries, origin_ns):
-            file.write(f"{separator}{event}".encode())
+            file.write(f"{separator}{event}".encode(errors="replace"))
             separator = ",\n"
     file.write(b"\n]}\n")

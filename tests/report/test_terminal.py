@@ -1,0 +1,190 @@
+import io
+import os
+import pty
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+from rich.text import Text
+
+import recorders
+from recorders import Event, measurement
+from recorders.cli import _reading
+from recorders.journal import format
+from recorders.report.terminal import print_report
+from tests.report.histories import (
+    NASTY,
+    T0,
+    imported,
+    invoke,
+    line,
+    pretraining,
+    restarted,
+    steps,
+    summary,
+)
+from tests.support import cli, eventually, python
+
+
+def screen(run_dir="runs/job", **rates):
+    console = Console(file=io.StringIO(), force_terminal=True, width=80, height=24)
+    print_report(recorders.summarize(run_dir, **rates), console)
+    return console.file.getvalue()
+
+
+def test_the_answer_comes_first_and_a_pipe_gets_plain_text():
+    imported(restarted())
+    text = invoke("report", "runs/job").stdout
+    assert text.startswith("job: goodput 70.6% of 2 min 50 s, completed at step 120\n")
+    assert text.isascii() and "\x1b" not in text
+    (bill,) = [row.split() for row in text.splitlines() if row.startswith("killed")]
+    assert bill == ["killed", "100", "-", "30.0s", "-", "-", "20.0s", "50.0s"]
+
+
+def test_an_eventful_run_fits_one_screen_and_says_what_it_left_out():
+    imported(pretraining(8, 240))
+    rows = Text.from_ansi(screen(price_per_hour=40)).plain.splitlines()
+    assert len(rows) < 24 and max(map(len, rows)) <= 80
+    assert all(any(word in row for row in rows) for word in ("█", "Crash:", "Advice:", "--all"))
+    everything = invoke("report", "runs/job", "--all").stdout
+    assert all(found["message"] in everything for found in summary()["findings"])
+
+
+def test_users_text_stays_text_also_in_an_ascii_locale():
+    imported(
+        [
+            line(0, "START_JOB", host=NASTY, run=NASTY, metadata={"team": NASTY}),
+            line(1, "START_CUSTOM_BADPUT_EVENT", name="[red]\x1b[2J"),
+            line(9, "FAILURE", details={"type": "[/bold]", "message": NASTY}),
+        ]
+    )
+    assert "\x1b[2J" not in screen() and "custom:[red]\\x1b[2J" in screen()
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for args in (["runs/job"], ["runs"], ["runs", "--group-by", "team"]):
+        result = cli("report", *args, env=env)
+        assert "[red]\\x1b[2J \\xe9" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("args", [["report"], ["report", "--json"], ["export"]], ids=str)
+def test_a_closed_pipe_is_no_traceback(args):
+    imported(restarted())
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "recorders", *args, "runs/job"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert result.stderr == b""
+
+
+def test_json_is_the_python_summary_and_loads_no_heavy_library():
+    imported(restarted())
+    assert summary() == recorders.summarize("runs/job").to_dict()
+    result = python(
+        """
+        import sys
+        from recorders.cli import main
+        main(["report", "runs/job", "--json"], standalone_mode=False)
+        sys.exit(" ".join({"rich", "plotly", "numpy", "pyarrow"} & set(sys.modules)) or 0)
+        """
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_running_job_is_reported():
+    run_dir = measurement.initialize(run="live").run_dir
+    measurement.record(Event.START_STEP, 7)
+    eventually(lambda: "running at step 7" in cli("report", run_dir).stdout)
+
+
+@pytest.mark.parametrize("since", [T0 + 130, "2026-01-01T00:02:10Z", "2026-01-01 01:02:10+01:00"])
+def test_since_and_until_cut_the_run(since):
+    imported(restarted())
+    report = summary("runs/job", "--since", since, "--until", T0 + 150)
+    assert (report["elapsed_seconds"], report["goodput"]) == (20, 1)
+
+
+def test_an_age_counts_back_from_now(monkeypatch):
+    imported(restarted())
+    monkeypatch.setattr(time, "time", lambda: T0 + 5400 + 160)
+    assert summary("runs/job", "--since", "1h30m")["elapsed_seconds"] == 10
+    assert "no time was recorded" in invoke("report", "runs/job", "--since", "1m").stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["runs/absent"], "no journal"),
+        (["runs/job", "--since", "soon"], "24h"),
+        (["runs/job", "--since", "1h", "--until", "2h"], "before"),
+        (["runs/job", "--price-per-hour", "nan"], "not an amount"),
+        (["runs/job", "--earlier", "1"], "fewer than 1"),
+        (["runs", "--group-by", "tema"], "'team'"),
+        (["runs", "--html", "page.html"], "one run"),
+        (["runs/job", "--html", "runs"], "Cannot write"),
+    ],
+)
+def test_a_mistake_gets_a_message(args, words):
+    imported(restarted(metadata={"team": "a"}))
+    assert words in invoke("report", *args, status=2).output
+
+
+def test_rates_give_money_and_throughput():
+    imported(restarted())
+    rates = "--price-per-hour 3600 --tokens-per-step 1000 --flops-per-token 2 --peak-flops 8000"
+    text = invoke("report", "runs/job", *rates.split()).stdout
+    assert all(x in text for x in ("1k tokens/s", "MFU 25.0%", "cost 170.00 (50.00 lost)"))
+
+
+def test_an_earlier_run_under_the_same_name():
+    imported([*restarted(), line(900, "START_JOB"), *steps(900, 1, 5), line(905, "END_JOB")])
+    assert summary()["elapsed_seconds"] == 5
+    assert summary("runs/job", "--earlier", 1)["elapsed_seconds"] == 170
+
+
+@pytest.fixture
+def fleet():
+    imported(restarted(metadata={"team": "a", "mesh": {"dp": 2}}), "runs/one")
+    imported(steps(0, 1, 30, metadata={"team": "a"}), "runs/two")
+    imported(steps(0, 1, 10), "runs/three")
+    Path("runs/not-a-run").mkdir()
+    Path("runs/future").mkdir()
+    Path("runs/future/trainer.0.0-a.journal").write_bytes(
+        format.frame(format.HEADER, b'{"format": 999}')
+    )
+
+
+def test_a_parent_gives_a_row_a_run_and_names_one_that_is_unreadable(fleet):
+    result = invoke("report", "runs")
+    rows = [row.split()[:2] for row in result.stdout.splitlines()[1:]]
+    assert rows == [["one", "70.6%"], ["three", "100.0%"], ["two", "100.0%"]]
+    assert "future" in result.stderr
+    listed = summary("runs")
+    assert listed["runs"][0] == summary("runs/one") and len(listed["unreadable"]) == 1
+
+
+def test_groups_weigh_runs_by_their_time(fleet):
+    groups = summary("runs", "--group-by", "team")["groups"]
+    assert [(g["value"], g["runs"], g["goodput"]) for g in groups] == [
+        ("a", ["one", "two"], 150 / 200),
+        (None, ["three"], 1),
+    ]
+    assert summary("runs", "--group-by", "mesh.dp")["groups"][0]["value"] == "2"
+    assert "75.0%" in invoke("report", "runs", "--group-by", "team").stdout
+
+
+def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
+    monkeypatch.setattr(_reading, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    with _reading.progress("Reading") as advance:
+        advance(1, 2)
+    assert capsys.readouterr() == ("", "")
+    ours, theirs = pty.openpty()
+    with open(theirs, "w") as terminal, open(ours, "rb", buffering=0) as shown:
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stderr", terminal)
+            with _reading.progress("Reading") as advance:
+                advance(1, 2)
+        eventually(lambda: b"50%" in shown.read(65536))
