@@ -44,11 +44,14 @@ def ours() -> list[list[float]]:
 
 
 def peer() -> float:
-    record = peers.goodput_recorder(backend_down=True).call
+    up = threading.Event()
+    record = peers.goodput_recorder(up.wait).call
     before = memory_mb("VmRSS")
     for step in range(100_000):
         record(None, step)
-    return memory_mb("VmRSS") - before
+    growth = memory_mb("VmRSS") - before
+    up.set()  # It waits at exit for as long as the backend is down.
+    return growth
 
 
 def run() -> Iterator[Row]:

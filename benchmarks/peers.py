@@ -6,9 +6,7 @@ Their transports discard what they are given, so a peer is not charged for sendi
 from __future__ import annotations
 
 import datetime
-import functools
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -79,8 +77,7 @@ def _goodput(api: object) -> Any:
     return goodput
 
 
-def goodput_recorder(*, backend_down: bool = False) -> Peer:
-    write = functools.partial(time.sleep, 3600) if backend_down else lambda: None
+def goodput_recorder(write: Callable[[], object] = lambda: None) -> Peer:
     api = SimpleNamespace(write_entries=lambda *args, **kwargs: write())
     recorder = _goodput(api).GoodputRecorder(
         "bench", "bench", logging_enabled=True, background_grace_period_s=0

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+__all__ = ["PHASES", "Entry", "Event"]
+
 
 class Event(enum.Enum):
     """An instant in a job's life. A `START_` and its `END_` enclose a span of time.

@@ -14,7 +14,6 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from recorders import ConfigError, measurement
-from recorders.text import printable
 from trainer_hooks._session import Session
 
 __all__ = ["measured", "watched"]
@@ -257,8 +256,9 @@ def _logging_failure(actor: str, endpoint: str) -> Iterator[None]:
             cause += f" from {type(error.exception).__name__}"
         _log.error(
             "A call to actor %s, endpoint %s, ended in %s.",
-            printable(actor),
-            printable(endpoint),
+            # Spelt as in a literal, so that a terminal acts on no escape in them.
+            repr(str(actor))[1:-1],
+            repr(str(endpoint))[1:-1],
             cause,
         )
         raise
