@@ -62,7 +62,7 @@ def end_reason(job: Job, start: float, end: float, next_start: float = math.inf)
     several attempts, and its end is the end of only the last.
     """
     for command in ("sacct", "squeue"):
-        for record in _allocation_at(_records(command, job), start, end):
+        for record in _allocation_at(_records(command, job), job.host, start, end):
             ends = [("OUT_OF_MEMORY", moment) for moment in record.out_of_memory]
             for state, moment in [(record.state, record.end or 0), *ends]:
                 late = _NODE_FAIL_SECONDS if state == "NODE_FAIL" else _NEAR_SECONDS
@@ -72,11 +72,19 @@ def end_reason(job: Job, start: float, end: float, next_start: float = math.inf)
     return None
 
 
-def _allocation_at(records: list[Record], start: float, end: float) -> list[Record]:
-    """The records of the allocation that began last before the attempt: one for each component."""
-    began = [r for r in records if r.start and r.start <= min(end, start + _SKEW_SECONDS)]
-    last = max((record.start or 0 for record in began), default=0)
-    return [record for record in began if record.start == last]
+def _allocation_at(records: list[Record], host: str, start: float, end: float) -> list[Record]:
+    """The records of the allocation in which the attempt began: one for each component."""
+    on_host = [r for r in records if any(node.hostname == host for node in r.nodes())]
+    starts = [
+        record.start
+        for record in on_host or records  # RECORDERS_HOST may name the host otherwise.
+        if record.start
+        and record.start <= min(end, start + _SKEW_SECONDS)
+        and start < (record.end or math.inf) + 1
+    ]
+    # A requeue can follow within seconds, so skew is assumed only when nothing else fits.
+    began = max((moment for moment in starts if moment <= start), default=min(starts, default=-1))
+    return [record for record in records if record.start == began]
 
 
 def _allocated_hosts(job: Job) -> tuple[str, ...]:

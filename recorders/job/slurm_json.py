@@ -108,6 +108,9 @@ def _record(job: Any, job_id: int) -> Record:
     batch = next((step for step in steps if _text(step, "step.name") == "batch"), None)
     totals = _totals(job)
     start, end = _number(job, "start_time", "time.start"), _number(job, "end_time", "time.end")
+    if not start and _text(job, "nodes") not in ("", "None assigned"):
+        # Accounting can miss the start of an allocation that is requeued at once.
+        start = _number(job, "time.eligible") or _number(job, "time.submission")
     return Record(
         job_id=job_id,
         name=_text(job, "name"),

@@ -265,6 +265,26 @@ def test_each_attempt_of_a_requeued_job_has_its_own_end_and_hosts(slurm):
     assert Path("calls").read_text().split() == ["sacct", "squeue"]
 
 
+def test_requeues_seconds_apart_are_not_confused(slurm):
+    first = accounted(state="PREEMPTED", start=1000, end=1001)
+    slurm([], [first, accounted(state="NODE_FAIL", start=1003, end=1010)])
+    assert scheduler.end_reason(rank(), 1000.5, 1003.2, 1003.9) == "preempted"
+    assert scheduler.end_reason(rank(1), 1003.9, 1010) == "node failure"
+    assert scheduler.end_reason(rank(1), 1002.5, 1009) == "node failure"  # A clock that is behind.
+
+
+def test_within_one_second_the_host_tells_requeues_apart(slurm):
+    second = accounted(state="RUNNING", start=1001, nodes="n3")
+    slurm([], [accounted(state="NODE_FAIL", start=1000, end=1001), second])
+    assert scheduler.end_reason(rank(), 1001.1, 1001.3) == "node failure"
+    assert scheduler.end_reason(rank(1, host="n3"), 1001.9, 1005) is None
+
+
+def test_an_allocation_whose_start_accounting_missed_still_has_its_end(slurm):
+    slurm([], [accounted(state="PREEMPTED", time={"start": None, "eligible": 990, "end": 1002})])
+    assert scheduler.end_reason(rank(), 1001, 1002) == "preempted"
+
+
 def test_an_allocations_end_is_not_the_end_of_other_attempts(slurm):
     slurm([], [accounted()])
     assert scheduler.end_reason(rank(), 1005, 1999) == "timed out"
