@@ -16,6 +16,8 @@ from recorders.analysis.summary import CUSTOM, Finding
 
 #: Processes that one signal ends do not all stop at the same instant.
 _AT_ONCE = SECOND // 20
+#: Where the others had no time to get far, this share of its usual stay makes a rank overdue.
+_PROMPT_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -101,41 +103,53 @@ def _first(wave: list[_Dead]) -> list[_Dead]:
             return (outside or own)[:1]
     # A launcher sends SIGTERM because a rank has died.
     early = [dead for dead in early if dead.unexplained] or early
-    if len(early) == 1:
+    lost = [dead for dead in wave if dead.death.kind == "peer"]
+    if lost:
+        # That error proves that one went before the launcher ended the rest, and by when.
+        by = lost[0].time + lineup.tolerance(dead.member for dead in wave)
+        early = [dead for dead in early if dead.death.kind != "silent" or dead.time <= by] or early
+    comparable = len({dead.member.world for dead in early}) == 1
+    if len(early) == 1 or not comparable or not all(_complete(dead.member) for dead in early):
         return early
-    # An error from a lost peer proves that one went before the launcher ended the rest.
-    return _behind(early, proven=len(causes) < len(wave)) or early
+    behind = _behind(early)
+    if lost or (len(behind) == 1 and _overdue(behind[0], early)):
+        return behind
+    return early
 
 
-def _behind(early: list[_Dead], *, proven: bool) -> list[_Dead]:
-    """The one rank that had stopped while the others went on to wait for it, if there is one."""
-    if not all(_complete(dead.member) for dead in early):
-        return []
+def _behind(early: list[_Dead]) -> list[_Dead]:
+    """Those that stand where the first of them stopped."""
+
+    def place(dead: _Dead) -> tuple[int | None, str]:
+        return dead.member.account.position.step, dead.death.phase
 
     def reach(dead: _Dead) -> tuple[int, bool, int]:
-        account = dead.member.account
-        step = account.position.step
-        return -1 if step is None else step, dead.death.phase == SYNC, _moved(dead.member)
+        step, phase = place(dead)
+        return -1 if step is None else step, phase == SYNC, _moved(dead.member)
 
-    if len({dead.member.world for dead in early}) > 1:
-        return []
-    last, *others = sorted(early, key=reach)
-    slack = lineup.tolerance(dead.member for dead in early)
-    if proven:
-        # Where all stand at one place, only the order of their last events is left.
-        places = {
-            (dead.member.account.position.step, dead.death.phase) for dead in (last, others[0])
-        }
-        return [last] if len(places) > 1 or (not slack and last.death.phase != SYNC) else []
-    usual = _usual(last.member)
+    last = place(min(early, key=reach))
+    return [dead for dead in early if place(dead) == last]
+
+
+def _overdue(last: _Dead, early: list[_Dead]) -> bool:
+    """Whether it should have moved on by the time that the others did, had it lived as long."""
+    usual, others = _usual(last.member), [dead for dead in early if dead is not last]
     if usual is None or last.death.phase == SYNC:
-        return []
-    overdue = max(_moved(last.member) + 2 * usual, last.time) + _AT_ONCE // 10
-    ahead = all(_moved(dead.member) > overdue for dead in others)
-    same_place = lineup.common((d.member.account.position.step, d.death.phase) for d in others)
-    waiting = same_place is not None and same_place[1] in (SYNC, STEP)
-    further = reach(others[0])[:2] > reach(last)[:2] or others[0].death.phase != last.death.phase
-    return [last] if ahead and further and (waiting or not last.member.drain) else []
+        return False
+    if min(_moved(dead.member) for dead in others) <= last.time:
+        return False
+    stayed = max(dead.time for dead in others) - _moved(last.member)
+    if _ends_the_rest(early):
+        return stayed > _PROMPT_SHARE * usual
+    return stayed > 2 * usual + _AT_ONCE + lineup.tolerance(
+        d.member for d in early if d.member.drain
+    )
+
+
+def _ends_the_rest(dead: Sequence[_Dead]) -> bool:
+    """torchrun ends its other workers within 0.1 s, so they get hardly any further."""
+    jobs = [one.member.job for one in dead]
+    return len({job.host for job in jobs}) == 1 and "torchrun" in jobs[0].launchers
 
 
 def _complete(member: Member) -> bool:
@@ -173,6 +187,8 @@ def _finding(wave: list[_Dead], members: Sequence[Member], *, roles: bool, alone
         message = f"{lineup.subject([member.job], roles=roles)} {death.verb} {where}"
         message += f": {death.words.rstrip('.')}." if death.words else "."
         message += _comment(member, death, alone=alone)
+        if death.kind == "silent" and _only_by_position(shown, others):
+            message += " It is probably the first: it stopped while the others moved on."
     else:
         details["suspects"] = lineup.listing(dead.member for dead in first)
         message = _together(first, shown, wave, members, roles=roles)
@@ -197,6 +213,11 @@ def _finding(wave: list[_Dead], members: Sequence[Member], *, roles: bool, alone
         time=shown.time / 1e9,
         details=details,
     )
+
+
+def _only_by_position(first: _Dead, others: Sequence[_Dead]) -> bool:
+    silent = all(dead.death.kind == "silent" for dead in others)
+    return bool(others) and silent and others[0].time <= first.time + _margin([first, *others])
 
 
 def _comment(member: Member, death: Death, *, alone: bool) -> str:
@@ -235,6 +256,12 @@ def _together(
             and not (member.successor and member.successor.start <= shown.time)
         )
     ]
+    if len(present) == len(first) and shown.death.kind == "silent" and _ends_the_rest(first):
+        return (
+            f"All {len(first)} ranks {verb} together {when}. No single rank can be blamed: the job "
+            "was ended, or one was killed and torchrun ended the rest. With handle_sigterm, the "
+            "journals tell these apart."
+        )
     if len(present) == len(first):
         return (
             f"All {len(first)} ranks {verb} together {when}. No single rank can be blamed: "

@@ -145,7 +145,8 @@ def _raised(account: Account, note: Note) -> Death:
 def _ended(account: Account, verdict: Note | None, notes: list[Note]) -> Death:
     actor, endpoint, details = open_calls(account)
     for note in notes:
-        if stacks := text_in(note.details, "stacks"):
+        # The dump of a stall that it got over says nothing about its end.
+        if (stacks := text_in(note.details, "stacks")) and not stacks.endswith(RESUMED):
             details["stacks"] = stacks
     kind: Literal["own", "silent", "told", "aborted"]
     if verdict is None:

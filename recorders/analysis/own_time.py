@@ -177,7 +177,8 @@ def _table(members: list[Member]) -> Table:
     if len(chosen) > room:
         # Unevenly spaced, so that the sample does not beat with what a loop does every n steps.
         jitter = np.arange(room) * 0.6180339887 % 1
-        chosen = np.unique(chosen[((np.arange(room) + jitter) * len(chosen) / room).astype(int)])
+        picks = ((np.arange(room) + jitter) * len(chosen) / room).astype(int)
+        chosen = np.unique(chosen[[*picks, -1]])
     places = own.places(numbered)[chosen]
 
     series = [(names, np.empty((len(members), len(places)), np.float32)) for names in sums]

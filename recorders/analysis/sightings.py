@@ -94,8 +94,9 @@ def sight_stall(member: Member, stall: Stall) -> Sighting:
         phase = _long_section(account, step, suspect.start, stall.excess // 2) or phase
     # A watchdog that could run would have spoken soon after the limit.
     due = suspect.end - suspect.own + stall.limit + 3 * member.drain
-    spoke = note is not None and note.time <= due
-    frozen = bool(member.drain) and stall.recovered and suspect.end > due and not spoke
+    spoke = note or _note_within(notes, suspect.end, suspect.end + 3 * member.drain)
+    late = spoke is not None and min(spoke.time, suspect.end) > due
+    frozen = bool(member.drain) and stall.recovered and late
     if frozen and not stacks and account.timeline.stacks.count(RESUMED) == 1:
         # A dump has no time in it, so it can be placed only while it is the only one.
         stacks = account.timeline.stacks.partition(RESUMED)[0]

@@ -179,7 +179,7 @@ def _finding(cases: Sequence[_Case], *, roles: bool) -> Finding:
     message = f"{subject} is slow in {where} by {by} over {when}, which cost up to "
     message += f"{duration(seconds)}."
     if worst.whole_host is False:
-        message += " Not all of its host is slow."
+        message += " The host as a whole is not slow."
     # Which of a host's ranks is the slowest changes from one reading to the next.
     name = f"{job.role}/{job.host}" if worst.whole_host else first.member.id
     return Finding(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import signal
 from types import TracebackType
@@ -16,13 +15,13 @@ from recorders.text import printable
 _log = logging.getLogger("recorders")
 #: These steer a program; they do not say that anything broke.
 CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
-_REMEMBERED = 32
 #: After this many failures in calls, only the 100th, 1,000th and so on are written down.
 _RECORDED_CALL_FAILURES = 20
 
-# By `_key`: where each recent exception was first seen. Exceptions are neither changed nor kept,
-# for they hold frames, and frames hold tensors.
-_origins: dict[tuple[object, ...], dict[str, Any]] = {}
+#: What we know of an exception is kept on it, as plain values that pickle. A table beside it
+#: would either keep it alive, with its frames and their tensors, or mistake a later exception at
+#: the same address for it.
+_ORIGIN = "_recorders_origin"
 
 
 def _deepest(exception: BaseException) -> TracebackType | None:
@@ -32,19 +31,10 @@ def _deepest(exception: BaseException) -> TracebackType | None:
     return link
 
 
-def _key(exception: BaseException) -> tuple[object, ...]:
-    link = _deepest(exception)
-    return id(exception), type(exception), link and (link.tb_frame.f_code, link.tb_lasti)
-
-
 def origin(exception: BaseException) -> dict[str, Any]:
     """What is known of it, for a phase or call to add to as the exception passes through."""
-    key = _key(exception)
-    if key not in _origins and len(_origins) >= _REMEMBERED:
-        # Another thread may change the table meanwhile.
-        with contextlib.suppress(RuntimeError):
-            _origins.pop(next(iter(_origins), ()), None)
-    return _origins.setdefault(key, {})
+    known: dict[str, Any] = vars(exception).setdefault(_ORIGIN, {})
+    return known
 
 
 def _first_in_group(exception: BaseException) -> BaseException | None:
@@ -71,7 +61,7 @@ def _details(exception: BaseException, *, fatal: bool) -> dict[str, Any]:
     cause: BaseException | None = exception
     for _ in range(8):
         if cause is not None:
-            details = {**_origins.get(_key(cause), {}), **details}
+            details = {**vars(cause).get(_ORIGIN, {}), **details}
             cause = cause.__cause__ or _first_in_group(cause) or cause.__context__
     details.pop("recorded", None)
     return {
@@ -93,9 +83,9 @@ def record_failure(exception: BaseException) -> None:
         target = intake.current()
         if not target or isinstance(exception, CONTROL_FLOW):
             return
-        if origin(exception).get("recorded") == id(target):
+        if origin(exception).get("recorded") == target.id:
             return
-        origin(exception)["recorded"] = id(target)
+        origin(exception)["recorded"] = target.id
         if isinstance(exception, KeyboardInterrupt):
             record_signal(signal.SIGINT)
         elif isinstance(exception, SystemExit):
