@@ -57,7 +57,7 @@ def _with_absent(summary: Summary, ranks: _Ranks) -> Summary:
 
 def _latest(world: Sequence[Member]) -> list[Member]:
     """The ranks that took part in the world's latest attempt."""
-    newest = max(world, key=lambda member: member.start)
+    newest = max((m for m in world if not m.successor), key=lambda member: member.start)
     before = max((m.sign for m in world if m.successor is newest), default=-math.inf)
     return [
         member

@@ -11,7 +11,7 @@ from recorders.analysis.deaths import Death
 from recorders.analysis.histogram import median
 from recorders.analysis.lineup import GRACE, SECOND, Member
 from recorders.analysis.signs import SYNC
-from recorders.analysis.state import OTHER, STEP
+from recorders.analysis.state import OTHER
 from recorders.analysis.summary import CUSTOM, Finding
 
 #: Processes that one signal ends do not all stop at the same instant.
