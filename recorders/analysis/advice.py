@@ -87,7 +87,7 @@ def _cause(summary: Summary, category: str) -> tuple[str, str]:
     elif category == "wasted_progress" and summary.checkpoints:
         # Whether saving more often would pay is for the checkpoint advice to say.
         subject, remedy = (
-            f"Doing {summary.redone_steps:,} step(s) again",
+            f"Doing {_steps(summary.redone_steps)} again",
             "Fewer failures or cheaper saves would cut it.",
         )
     return subject, remedy
@@ -135,7 +135,7 @@ def _recommend(summary: Summary, failures: int, save: float, exposed: float) -> 
     span = f"range {_roughly(low)} to {_roughly(high)}"
     if gain >= _WORTH_CHANGING:
         message = (
-            f"Save a checkpoint every {_roughly(best)} ({steps:,} steps; {span}), not every "
+            f"Save a checkpoint every {_roughly(best)} ({_steps(steps)}; {span}), not every "
             f"{_roughly(current)}, to gain about {100 * gain:.1f} points of goodput."
         )
     else:
@@ -179,6 +179,10 @@ def _plausible(failures: int) -> tuple[float, float]:
         return count * (1 - 1 / (9 * count) + z / (3 * math.sqrt(count))) ** 3
 
     return bound(failures + 1, _Z), bound(failures, -_Z)
+
+
+def _steps(count: int) -> str:
+    return "1 step" if count == 1 else f"{count:,} steps"
 
 
 def _roughly(seconds: float) -> str:

@@ -157,7 +157,7 @@ class _Period:
             since = account.start.time + max(0, low - offset)
             until = account.start.time + max(0, min(length, high - offset))
             start = account.at(since)
-            end = account.end if until == account.until else account.at(until)
+            end = account.end if high >= offset + length else account.at(until)
             nanoseconds = account.breakdown(start, end)
             # Nothing is known yet of the time since a running process was last seen.
             nanoseconds[OTHER] += until - since - (end.time - start.time)

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from recorders.analysis import ledger, problems
-from recorders.analysis.accounts import Books, judge
+from recorders.analysis.accounts import Books
 from recorders.analysis.advice import advise
 from recorders.analysis.diagnosis import diagnose
+from recorders.analysis.judging import judge
 from recorders.analysis.summary import Summary
 from recorders.analysis.timeline import Timeline
 from recorders.job.model import Job

@@ -21,6 +21,7 @@ _SENTENCES = {
     "dropped_values": "{} value(s) were dropped: not one number, or changed before it was read.",
     "dropped_names": "{} event(s) or value(s) had a name beyond the cap (" + _CAPS + "). "
     "Do not put a step or an id into a name.",
+    "internal_errors": "recorders itself failed {} time(s); the log has the cause.",
     "journal_errors": "The journal could not be written {} time(s).",
     "memory_ring": "{} process(es) had no ring on tmpfs, so a kill could lose their last second.",
 }

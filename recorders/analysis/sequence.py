@@ -63,11 +63,11 @@ def _start_on_clock_of(earlier: Timeline, later: Timeline) -> int:
     if _same_clock(earlier, later) and abs(apart) > TOLERANCE_NS:
         return start_of(later)
     # If a wall clock jumped, it was wrong either before or after. A restart is short beside a
-    # jump that matters, so take the reading that puts the two attempts closest, in order if any.
+    # jump that matters, so take the reading that puts the two attempts closest.
     end = _end_of(earlier)
     jumps = itertools.product((0, _shift(earlier)), (0, _shift(later)))
     starts = [start_of(later) + apart - before + after for before, after in jumps]
-    return min(starts, key=lambda start: (start < end - TOLERANCE_NS, abs(start - end)))
+    return min(starts, key=lambda start: abs(start - end))
 
 
 def _sorted(timelines: Sequence[Timeline]) -> list[Timeline]:

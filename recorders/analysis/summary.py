@@ -181,7 +181,8 @@ class Summary:
     process_step_time: StepTimes = field(default_factory=StepTimes, repr=False)
     #: The latest of each of the loop's values. They may be NaN or infinite.
     values: Mapping[str, float] = field(default_factory=dict)
-    #: Time in sections, and in phases on other threads. Neither is a category.
+    #: Time in sections, and in phases on other threads. Neither is a category. Where a hook times
+    #: sections on only some steps, so does the total.
     section_seconds: Mapping[str, float] = field(default_factory=dict)
     background_seconds: Mapping[str, float] = field(default_factory=dict)
     #: How many times each phase ran on the training thread.

@@ -17,15 +17,15 @@ from recorders.analysis.rules import Limits, Rates
 from recorders.analysis.state import STEP, Mark, State, Stretch, restore, snapshot
 from recorders.analysis.summary import StepTimes
 from recorders.job.model import Job
-from recorders.records import Batch
+from recorders.records import RECORD, Batch
 
 #: A seal is due after this many records or this long. The first bounds what a reader replays; the
 #: second bounds the error of a window whose edge must be interpolated.
 SEAL_RECORDS = 4096
 SEAL_NANOSECONDS = 300 * 10**9
-#: Every seal stores the whole state. For each time this many bytes go into it (thousands of stalls
-#: or rollbacks in one process), seals are that much rarer, or the journal would grow quadratically.
-_SEAL_STATE_BYTES = 32768
+#: Every seal stores the whole state. Beyond this size (hundreds of stalls or rollbacks in one
+#: process) a seal waits for as many bytes of records, or the journal would grow quadratically.
+_FREE_STATE_BYTES = 32768
 #: What a bounded timeline keeps in full.
 _KEPT_RECORDS = 131072
 _KEPT_ROWS = 262144
@@ -100,6 +100,8 @@ class Timeline:
         self.seen = 0
         #: What a reader can add: the process is suspended; what faulthandler wrote for it.
         self.stopped, self.stacks = False, ""
+        #: Its ring was read, so its last events are exact rather than up to a drain old.
+        self.salvaged = False
         self._owns, self._first_row = array("q"), 0
         self._jump_rows, self._jump_steps = array("q"), array("q")
         self._parts: dict[str, list[tuple[int, Part]]] = {}
@@ -159,11 +161,11 @@ class Timeline:
     def due(self) -> bool:
         """Whether it is time to seal."""
         state = self.state
-        self._sealed_at = self._sealed_at or state.alive
-        rarity = 1 + len(self._sealed) // _SEAL_STATE_BYTES
-        return (
-            state.next - self._reached[0] >= SEAL_RECORDS * rarity
-            or state.alive - self._sealed_at >= SEAL_NANOSECONDS * rarity
+        alive = max(state.alive, state.last)
+        self._sealed_at = self._sealed_at or alive
+        records = state.next - self._reached[0]
+        return records * RECORD.size >= len(self._sealed) - _FREE_STATE_BYTES and (
+            records >= SEAL_RECORDS or alive - self._sealed_at >= SEAL_NANOSECONDS
         )
 
     def seal(self, replay: Replay | None = None) -> Rollup:
@@ -206,7 +208,7 @@ class Timeline:
         self._sealed_as(rollups[-1][0])
 
     def _sealed_as(self, rollup: Rollup) -> None:
-        self._sealed, self._sealed_at = rollup.state, self.state.alive
+        self._sealed, self._sealed_at = rollup.state, max(self.state.alive, self.state.last)
         self._reached = self.reached
 
     def _fresh_parts(self) -> dict[str, Part]:
