@@ -167,6 +167,13 @@ class DeviceSteps(DeferredSteps):
         measurement.record(_START_DATA)
 
     def fetched(self, begin: bool) -> None:
+        if not self._marks and self._unsettled is None:  # The device was idle all along.
+            measurement.record(_END_DATA)
+            if begin and not self.open:
+                self.open = True
+                measurement.record(_START_STEP, self.number)
+                self._tie(self._fetching_ns)
+            return
         idle_ns = self._idle_since()
         # Only the part of the wait that the device sat out is lost. The phase has started already,
         # so that a loader that hangs is named; it is cut short by the part that was hidden.
@@ -205,9 +212,12 @@ class DeviceSteps(DeferredSteps):
             self._unsettled = None
         self.open = True
         measurement.record_at(at_ns, _START_STEP, self.number)
-        if not self._marks and at_ns - self._tied_ns > self._TIE_EVERY_NS:
-            # An idle device passes a mark at once, which ties its clock to the host's.
-            self._tied_ns = at_ns
+        self._tie(at_ns)
+
+    def _tie(self, now_ns: int) -> None:
+        """An idle device passes a mark at once, which ties its clock to the host's."""
+        if not self._marks and now_ns - self._tied_ns > self._TIE_EVERY_NS:
+            self._tied_ns = now_ns
             self._mark(None)
 
     @guarded

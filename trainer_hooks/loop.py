@@ -6,13 +6,14 @@ import operator
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import Any, Generic, TypeVar
 
 from recorders import ConfigError, measurement
 from trainer_hooks._compilation import watch_torch_compile
 from trainer_hooks._session import Session
 from trainer_hooks._steps import Steps, record_values
+from trainer_hooks._unwinding import loop_code, raised_in
 
 __all__ = ["Loop", "measure"]
 
@@ -54,7 +55,6 @@ class Loop(Generic[_T]):
         self._iterable = iterable
         self._session = session
         self._steps: Steps | None = None
-        self._in_block = False
         self._start()
 
     @property
@@ -82,17 +82,15 @@ class Loop(Generic[_T]):
         return getattr(self._iterable, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_steps": None, "_in_block": False}
+        return {**vars(self), "_steps": None}
 
     def __enter__(self: _L) -> _L:
         self._start()
-        self._in_block = True
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._in_block = False
         if error is None:
             self._left()
         self._session.end(error)
@@ -111,6 +109,7 @@ class Loop(Generic[_T]):
         numbers = isinstance(self._iterable, range) and self._iterable.step > 0
         items: Iterable[Any] = self._iterable if numbers else self._fetch(steps)
         steps.finish()
+        code = loop_code()
         try:
             for item in items:
                 if numbers:
@@ -119,7 +118,7 @@ class Loop(Generic[_T]):
                 yield item
                 steps.finish()
         except GeneratorExit:
-            self._abandoned()
+            self._abandoned(code)
             raise
 
     def _fetch(self, steps: Steps) -> Iterator[_T]:
@@ -137,9 +136,9 @@ class Loop(Generic[_T]):
             if waiting:
                 steps.fetched(begin=False)
 
-    def _abandoned(self) -> None:
-        # An iterator cannot tell `break` from an exception. The end of a `with` block can.
-        if not self._in_block and self._session.active:
+    def _abandoned(self, code: CodeType | None) -> None:
+        # The step that an exception cuts short stays open: the attempt died in it.
+        if self._session.active and not raised_in(code):
             self._left()
 
     def _left(self) -> None:

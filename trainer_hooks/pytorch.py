@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from recorders import ConfigError, Event, measurement
 from trainer_hooks._session import Session, guarded
 from trainer_hooks._steps import Steps
+from trainer_hooks._unwinding import loop_code
 from trainer_hooks.loop import Loop
 
 if TYPE_CHECKING:
@@ -87,10 +88,11 @@ class _Loader(Loop[_T]):
         watch = _watches[self._optimizer]
         self._steps = watch.attach(self._optimizer, self._model, self._first_step)
         self._first_step = None
+        code = loop_code()
         try:
             yield from self._iterable if self._steps is None else self._fetch(self._steps)
         except GeneratorExit:
-            self._abandoned()
+            self._abandoned(code)
             raise
         watch.detach()
 
@@ -132,7 +134,7 @@ class _Watch:
         self, optimizer: torch.optim.Optimizer, model: torch.nn.Module | None, first: int | None
     ) -> Steps:
         """Called at the start of each epoch, when the model is on its device and restored."""
-        from trainer_hooks._torch import Sections, ddp_of, known_rank, steps_on
+        from trainer_hooks._torch import ddp_of, known_rank, steps_on
 
         new = self._steps is None
         if self._steps is None or self._measurement is not measurement.current():
@@ -159,8 +161,17 @@ class _Watch:
         # Under FSDP and the like the ranks wait inside forward and backward, where it would pass
         # for their own work.
         if model is not None and (ddp_of(model) is not None or not known_rank()):
-            self._sections = Sections(model, steps)
+            self._add_sections(model, steps)
         return steps
+
+    @guarded
+    def _add_sections(self, model: torch.nn.Module, steps: Steps) -> None:
+        import torch
+
+        from trainer_hooks._torch import Sections
+
+        if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
+            self._sections = Sections(model, steps)
 
     def leave(self) -> None:
         """The loop was left part-way through an epoch."""

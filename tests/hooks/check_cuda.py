@@ -20,7 +20,8 @@ STEPS = 40
 
 
 def device_seconds(function, repeats=10):
-    function()
+    for _ in range(3):
+        function()
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(repeats):

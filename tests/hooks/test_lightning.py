@@ -11,7 +11,7 @@ from tests.support import python
 
 lightning = pytest.importorskip("lightning")
 import torch  # noqa: E402
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint  # noqa: E402
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, OnExceptionCheckpoint  # noqa: E402
 
 from tests.hooks.jobs import tiny_torch  # noqa: E402
 from tests.hooks.jobs.lightning_job import Module, loader, trainer  # noqa: E402
@@ -160,6 +160,16 @@ def test_it_can_be_copied_before_and_during_training():
 
     trainer([copies[-1]]).fit(Module(), loader())
     assert checks.counts()["END_STEP"] == 12
+
+
+def test_the_learning_rate_finder_s_steps_are_not_training():
+    module = Module()
+    module.lr = 0.1
+    finder = LearningRateFinder(num_training_steps=20, early_stop_threshold=None)
+    trainer([MeasurementCallback(run="job"), finder]).fit(module, loader())
+
+    checks.recorded_once(6)
+    assert checks.outcomes() == ["completed"]
 
 
 def test_validation_alone_starts_no_job():

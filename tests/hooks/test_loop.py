@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import itertools
 import logging
@@ -79,13 +80,42 @@ def test_a_range_gives_the_step_numbers_and_no_data_loading():
     assert harness.steps() == [5, 6, 7]
 
 
-def test_break_ends_the_step():
-    for item in measure(itertools.count(1), run="job"):
+def by_break(items):
+    for item in items():
         if item == 3:
             break
 
+
+def by_return(items):
+    for item in items():
+        if item == 3:
+            return item
+
+
+def by_islice(items):
+    for _ in itertools.islice(items(), 3):
+        pass
+
+
+def by_next(items):
+    iterator = iter(items())
+    for _ in range(3):
+        next(iterator)
+
+
+def by_exception(items):
+    with contextlib.suppress(ZeroDivisionError):
+        for item in items():
+            assert 1 / (item - 3)
+
+
+@pytest.mark.parametrize("wrap", [lambda items: items, lambda items: (item for item in items)])
+@pytest.mark.parametrize("leave", [by_break, by_return, by_islice, by_next, by_exception])
+def test_leaving_the_loop_ends_the_step_unless_by_an_exception(leave, wrap):
+    leave(lambda: wrap(measure(itertools.count(1), run="job")))
+
     finished()
-    checks.recorded_once(3)
+    assert checks.counts()["END_STEP"] == (2 if leave is by_exception else 3)
 
 
 def test_it_has_the_length_and_attributes_of_what_it_wraps():
@@ -124,6 +154,7 @@ for step in measure(range(1, 6), handle_sigterm=True):
 
     assert checks.outcomes() == [outcome]
     assert harness.summary().last_step == (5 if outcome == "completed" else 3)
+    assert harness.summary().kept_steps == (5 if outcome == "completed" else 2)
 
 
 def test_a_block_records_an_exception_that_is_caught_further_up():

@@ -233,6 +233,30 @@ def test_a_compiled_optimizer_still_ends_steps():
     checks.recorded_once(4)
 
 
+def test_a_scripted_model_has_steps_and_a_trained_one_can_be_scripted(caplog):
+    plain = torch.nn.Linear(4, 1)
+    for model in (torch.jit.script(plain), plain):
+        optimizer = torch.optim.Adam(model.parameters())
+        for batch in measure(torch.ones(2, 4), optimizer, model, run="job"):
+            model(batch).sum().backward()
+            optimizer.step()
+
+    assert torch.jit.script(plain)(batch) == plain(batch)
+    assert finished().kept_steps == 4
+    assert "failed" not in caplog.text
+
+
+def test_accelerate_s_accumulation_gives_optimizer_steps():
+    accelerator = pytest.importorskip("accelerate").Accelerator(gradient_accumulation_steps=2)
+    loader, optimizer, model = accelerator.prepare(*parts(8))
+    for batch in measure(loader, optimizer, model, run="job"):
+        with accelerator.accumulate(model):
+            step(batch, optimizer, model)
+
+    finished()
+    checks.recorded_once(4)
+
+
 def test_arguments_in_the_wrong_order_are_refused():
     loader, optimizer, model = parts()
     with pytest.raises(ConfigError, match=r"got Net as its optimizer.*measure\(loader, optimizer"):

@@ -123,6 +123,8 @@ def test_it_can_be_copied_before_and_during_training():
 
 
 def test_a_trainer_with_the_callback_can_be_pickled():
+    # After a failed run, Accelerate's own global state cannot be pickled.
+    pytest.importorskip("accelerate").state.GradientState._reset_state()
     twin = pickle.loads(pickle.dumps(trainer([MeasurementCallback(run="job")])))
     twin.train()
 
