@@ -19,6 +19,7 @@ from recorders.capture.assembly import Capture
 from recorders.capture.exits import Exits
 from recorders.capture.failures import record_failure, record_signal
 from recorders.capture.intake import record, record_at
+from recorders.capture.pump import blank_summary
 from recorders.capture.spans import call, phase, section
 from recorders.capture.stacks import THREAD_PREFIX, Dumper
 from recorders.config import Config, check_run_name
@@ -62,7 +63,7 @@ class Measurement:
         self.config, self.job = config, job
         #: `DIR/RUN`, as `recorders report` takes it.
         self.run_dir = run_location(config.dir, job.run)
-        self._over = False
+        self._over = self._forked = False
         self._capture = Capture(config, job, self.run_dir, recorders)
         self._pump = self._capture.pump
         self._exits = Exits(
@@ -72,7 +73,8 @@ class Measurement:
 
     def summary(self) -> Summary:
         """The state so far. In the leader it covers the earlier attempts too."""
-        return self._pump.summary()
+        # A forked child shares the parent's ring, and has a copy of its locks.
+        return blank_summary(self.job) if self._forked else self._pump.summary()
 
     def shutdown(self) -> None:
         """Ends the job if it is open, and waits `shutdown_seconds` at most for the recorders."""
@@ -111,7 +113,7 @@ class Measurement:
             self._exits.note_current_exception()
 
     def _leave_to_parent(self) -> None:
-        self._over = True
+        self._over = self._forked = True
         self._exits.remove()
         self._capture.dumper.stop(forked=True)
         self._capture.release(False)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from recorders.analysis.timeline import Header
 from recorders.base import Recorder
-from recorders.capture import host, salvage
+from recorders.capture import host, salvage, wrapper
 from recorders.capture.history import History
 from recorders.capture.intake import Intake
 from recorders.capture.pump import Pump
@@ -40,6 +40,8 @@ class Capture:
         self, config: Config, job: Job, run_dir: str, recorders: Mapping[str, Recorder]
     ) -> None:
         self._config, self._run_dir = config, run_dir
+        self._opened = False
+        self._signpost: str | None = None
         self._store = open_store(run_dir)
         location = self._resolve()
         self._segments = config.segments
@@ -47,6 +49,7 @@ class Capture:
             self._segments = is_url(run_dir) or host.is_bucket_mount(location)
         header = self._header = self._new_header(job)
         ring = self._new_ring(location)
+        wrapper.register(header, run_dir)
 
         wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.intake = Intake(ring, wakes.put)
@@ -58,7 +61,13 @@ class Capture:
             take_over=config.take_faulthandler,
         )
         scribe = Scribe(
-            run_dir, header, ring, counts, self._open_journal, self.dumper.remove_if_empty
+            run_dir,
+            header,
+            ring,
+            counts,
+            self._open_journal,
+            self._say_behind,
+            self.dumper.remove_if_empty,
         )
         history = History(self._store, run_dir, header, self.intake)
         workers = [
@@ -72,10 +81,12 @@ class Capture:
             target=self.intake.late.serve, name=THREAD_PREFIX + "values", daemon=True
         )
         # All start now: some versions of Python refuse to start a thread at exit.
-        threads = [scribe.thread, history.thread, self.pump.thread, values]
+        threads = [scribe.thread, self.pump.thread, values]
         for thread in threads + [worker.thread for worker in workers]:
             thread.start()
         scribe.tried.wait(_OPEN_SECONDS)
+        # Last, because it computes, and would make the waits above compete for the interpreter.
+        history.thread.start()
 
     def release(self, saved: bool) -> None:
         """A ring whose records are not all in the journal stays, for the next reader to save."""
@@ -138,9 +149,18 @@ class Capture:
             journal = Uploader(self._store, f"{stem}.journal", spool, self._config.upload_seconds)
             stacks = self._file and salvage.beside(self._file.path, salvage.STACKS)
         else:
-            journal = Directory(self._run_dir).appender(f"{stem}.journal")
+            journal = Directory(self._run_dir).appender(f"{stem}.journal", again=self._opened)
+            self._opened = True
             stacks = os.path.join(self._run_dir, f"{stem}.stacks")
         if stacks:
             with contextlib.suppress(OSError):
                 self.dumper.open(stacks, 0o600 if self._segments else FILE_MODE)
         return journal
+
+    def _say_behind(self, sequence: int | None) -> None:
+        """Tells readers on other hosts what the journal lacks. A full disk still takes a name."""
+        if not self._segments and (sequence or self._signpost):
+            stem = format.stem_of(self._header)
+            name = format.behind_name(stem, sequence, time.monotonic_ns()) if sequence else None
+            Directory(self._run_dir).replace_empty(self._signpost, name)
+            self._signpost = name

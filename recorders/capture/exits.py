@@ -18,6 +18,15 @@ from typing import Any, NoReturn
 from recorders.capture import failures
 
 _log = logging.getLogger("recorders")
+_MARK = "_recorders_ambient"
+
+
+def _mark_current_exception() -> int:
+    """Keeping an exception would keep its tensors, and its `id` is soon another exception's."""
+    mark = time.monotonic_ns()
+    if (exception := sys.exc_info()[1]) is not None:
+        vars(exception)[_MARK] = mark
+    return mark
 
 
 class Exits:
@@ -38,7 +47,7 @@ class Exits:
         self._excepthook, self._exit = sys.excepthook, sys.exit
         self._last_value = id(getattr(sys, "last_value", None))
         #: What was being handled when the job began is no failure of the job.
-        self._ambient = id(sys.exc_info()[1])
+        self._ambient = _mark_current_exception()
         #: The time and code of the last `sys.exit`, which someone may yet catch.
         self._requested: tuple[int, object] | None = None
         self._sigterm: Any = None
@@ -65,12 +74,12 @@ class Exits:
                 _log.warning("handle_sigterm is ignored: initialize() ran off the main thread.")
 
     def job_started(self) -> None:
-        self._ambient, self._requested = id(sys.exc_info()[1]), None
+        self._ambient, self._requested = _mark_current_exception(), None
 
     def note_current_exception(self) -> None:
         """For a job that is ended from a `finally` or an `except`."""
         exception = sys.exc_info()[1]
-        if exception is not None and id(exception) != self._ambient:
+        if exception is not None and vars(exception).get(_MARK) != self._ambient:
             failures.record_failure(exception)
 
     def remove(self) -> None:

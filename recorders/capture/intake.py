@@ -118,7 +118,17 @@ def attach(intake: Intake | None) -> None:
         _buffer, _mask = intake.ring.buffer, intake.ring.size - 1
         _local, _intake, _positions = intake.local, intake, intake.positions
     else:
-        _buffer = bytearray()
+        # Under a debugger, another thread can be between claiming a slot and writing it.
+        _buffer, _mask = bytearray(SLOT.size), 0
+
+
+class _Note:
+    __slots__ = ("details", "event", "sequence")
+
+    def __init__(self, event: Event, details: Mapping[str, Any]) -> None:
+        self.event, self.details = event, details
+        #: Of its record, once that is written.
+        self.sequence: int | None = None
 
 
 class Intake:
@@ -126,13 +136,15 @@ class Intake:
 
     def __init__(self, ring: Ring, wake: Callable[[None], object]) -> None:
         self.ring, self.wake = ring, wake
+        #: Unlike `id()`, never that of an earlier intake.
+        self.id = monotonic_ns()
         self.positions = ring.positions(wake)
         self.local = threading.local()
         self.counts: Counter[str] = Counter()
         self.late = LateValues(self.counts)
         #: For the pump to take.
         self.fresh_names: deque[tuple[int, str]] = deque()
-        self.notes: dict[int, Mapping[str, Any]] = {}
+        self._notes: dict[int, _Note] = {}
         #: Called before `START_JOB` or `END_JOB` is written.
         self.on_job_event: Callable[[Event], object] = lambda event: None
         self._names = Names(self._announce, lambda kind: self.counts.update(["dropped_names"]))
@@ -147,7 +159,8 @@ class Intake:
     def _thread(self, ident: int | None = None) -> int:
         ident = threading.get_ident() if ident is None else ident
         if ident not in self._threads:
-            number = min(next(self._thread_numbers), records.THREAD_MASK)
+            if (number := next(self._thread_numbers)) >= records.THREAD_MASK:
+                return records.THREAD_MASK << THREAD_SHIFT
             self._threads.setdefault(ident, number << THREAD_SHIFT)
         return self._threads[ident]
 
@@ -173,13 +186,32 @@ class Intake:
         """Records an event with details, which must be JSON values."""
         if details.get("fatal") or details.get("code"):
             self._job_open = False
-        number = next(self._note_numbers)
-        self.ring.put_note(number, details)
-        self.notes[number] = details
-        self.notes.pop(number - _MAX_NOTES, None)
-        self.write(monotonic_ns(), number, self.tag(event, None) | records.NOTED)
+        self._write_note(_Note(event, details))
         if event is not Event.HEARTBEAT:
             self.wake(None)
+
+    def _write_note(self, note: _Note) -> None:
+        number = next(self._note_numbers)
+        self.ring.put_note(number, note.details, routine=note.event is Event.HEARTBEAT)
+        self._notes[number] = note
+        self._notes.pop(number - _MAX_NOTES, None)
+        tag = self.tag(note.event, None) | records.NOTED
+        note.sequence = self.write(monotonic_ns(), number, tag)
+
+    def take_notes(self, first: int, data: bytes) -> dict[int, Mapping[str, Any]]:
+        """On the pump: the notes of these records. Those whose records were overrun go in again."""
+        if not self._notes:
+            return {}
+        taken = {
+            number: note.details
+            for _, number, tag in records.RECORD.iter_unpack(data)
+            if tag & records.NOTED and (note := self._notes.pop(number, None))
+        }
+        for number, note in self._notes.copy().items():
+            if note.sequence is not None and note.sequence < first:
+                self._notes.pop(number, None)
+                self._write_note(note)
+        return taken
 
     def record(
         self, time: int, given: Any, step: Any, values: dict[str, Any], ident: int | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from recorders.analysis.timeline import Timeline
 from recorders.capture import host, salvage
@@ -44,6 +44,20 @@ class Process:
 
     def warnings(self) -> list[str]:
         return self.reader.damage(over=self.timeline.now is None)
+
+    def look_at(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Takes the sizes of all its files, and returns those of the ones that hold records."""
+        self.reader.listed, records = sizes, {}
+        for name, size in sizes.items():
+            parts = format.parse_name(name)
+            if parts and parts["due"]:
+                self.reader.promise(int(parts["due"]), int(parts["time"]))
+            elif not name.endswith(".stacks"):
+                records[name] = size
+            elif size != self.stacks_size:
+                data = self._store.read(name, max(0, size - 4 * _STACKS_BYTES), 4 * _STACKS_BYTES)
+                self.stacks, self.stacks_size = data.decode(errors="replace"), size
+        return records
 
     def entries(self) -> Iterator[Entry]:
         """Reads its records again, as far as the last refresh did."""
@@ -124,16 +138,18 @@ class Processes:
         return self._processes[parts["stem"]]
 
     def _read(self, progress: Callable[[int, int], object] | None, skip: str) -> None:
-        files: defaultdict[Process, dict[str, int]] = defaultdict(dict)
+        files: dict[Process, dict[str, int]] = {}
+        listed: defaultdict[str, dict[str, int]] = defaultdict(dict)
         for name, size in sorted(self.store.files(self._prefix).items()):
-            if not (parts := format.parse_name(name)) or parts["id"] == skip or not size:
-                continue
-            process = self._process(name)
-            if not name.endswith(".stacks"):
-                files[process][name] = size
-            elif size != process.stacks_size:
-                data = self.store.read(name, max(0, size - 4 * _STACKS_BYTES), 4 * _STACKS_BYTES)
-                process.stacks, process.stacks_size = data.decode(errors="replace"), size
+            parts = format.parse_name(name)
+            if parts and parts["id"] != skip and (size or parts["due"]):
+                listed[parts["stem"]][name] = size
+        for stem, process in list(self._processes.items()):
+            if process.reader.outdated(listed.get(stem, {})):
+                del self._processes[stem]
+        for stem, sizes in listed.items():
+            process = self._process(f"{stem}.journal")
+            files[process] = process.look_at(sizes)
         done = 0
         total = sum(sum(f.values()) - sum(p.reader.files.values()) for p, f in files.items())
 
@@ -167,17 +183,22 @@ class Processes:
             direct = batch.first == timeline.state.next
             if batch.records and (direct or not found.live):
                 process.reader.feed(batch)
-            running = found.live
+            # A child that was forked outside Python may hold the lock after its parent's death.
+            running = found.live and state != "dead"
         elif process.reader.has_tail or state == "dead":
             running = False
         else:
             if not here:
                 shift = timeline.state.status.get("clock_shift_ns")
                 now = time.time_ns() - header.offset_ns - (shift if isinstance(shift, int) else 0)
-            silence = now - max(timeline.state.alive, timeline.state.last, header.start_ns)
+            signs = (timeline.state.alive, timeline.state.last, process.reader.promised[1])
+            silence = now - max(*signs, header.start_ns)
             running = state is not None or abs(silence) < header.silence_seconds * 1e9
-            direct = state == "stopped"
+            direct = state == "stopped" and not process.reader.missing
+        if not running:
+            process.reader.close()
         timeline.observe(now if running else None, direct=direct)
         timeline.stopped, timeline.stacks = state == "stopped", process.stacks
+        timeline.salvaged = found is not None or process.reader.has_tail
         if not running:
             process.note_fatal_signal()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import os
 import queue
@@ -12,9 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from recorders import records
 from recorders.analysis import problems
-from recorders.analysis.overview import overview
 from recorders.analysis.summary import Summary
 from recorders.analysis.timeline import Header
 from recorders.capture import host
@@ -27,6 +26,8 @@ from recorders.capture.watchdog import ABORT_STATUS, Watchdog
 from recorders.capture.workers import Worker
 from recorders.config import Config
 from recorders.events import Event
+from recorders.job.model import Job
+from recorders.journal import format
 from recorders.journal.writer import Framer
 from recorders.records import NO_STEP, RECORD, Batch
 
@@ -40,6 +41,10 @@ _VALUE_SECONDS = 0.2
 _CLOCK_JUMP_NS = 10**9
 #: Counters that are worth a line in the training output, once each.
 _LOGGED = ("lost_events", "dropped_names", "dropped_values", "bad_events", "step_resets")
+
+
+def blank_summary(job: Job) -> Summary:
+    return Summary(job.run, job.metadata, whole_run=False)
 
 
 class Pump:
@@ -59,6 +64,9 @@ class Pump:
         self._config, self._intake, self._wakes = config, intake, wakes
         self._scribe, self._history, self._workers = scribe, history, workers
         self._dumper, self._release = dumper, release
+        if workers:
+            # Now, because a fork in the middle of an import on our thread would leave it locked.
+            importlib.import_module("recorders.analysis.overview")
         self._framer = Framer(header)
         self.timeline = self._framer.timeline
         self._watchdog = Watchdog(config, self.timeline, intake)
@@ -71,11 +79,15 @@ class Pump:
         self._status: dict[str, object] = {}
         self._warned: set[str] = set()
         self._news: object = None
+        #: Taken from the ring and not yet digested.
+        self._backlog: deque[Batch] = deque()
+        self._draining = False
         self._deadline: float | None = None
+        self._stopped_ns = 0
         self.thread = threading.Thread(target=self._serve, name=THREAD_PREFIX + "pump", daemon=True)
 
     def stop(self, deadline: float) -> None:
-        self._deadline = deadline
+        self._stopped_ns, self._deadline = time.monotonic_ns(), deadline
         self._wakes.put(None)
 
     def summary(self) -> Summary:
@@ -99,26 +111,32 @@ class Pump:
         pause = min(self._config.drain_seconds, max(0.05, soonest / 4))
         while self._deadline is None and not self._watchdog.abort:
             now = time.monotonic()
-            waits = [w.due - now for w in self._workers if w.due > now]
+            # One that fell due during the last tick must not wait a whole pause.
+            waits = [max(w.due - now, 0.001) for w in self._workers if w.due]
             with contextlib.suppress(queue.Empty):
                 self._wakes.get(timeout=min([pause, *waits]))
                 while True:
                     self._wakes.get_nowait()
-            if self._deadline is None:
-                self._guarded(self._tick)
+            if self._deadline is None and not self._guarded(self._tick):
+                time.sleep(0.05)
         if self._watchdog.abort:
-            self._deadline = time.monotonic() + self._config.shutdown_seconds
+            self.stop(time.monotonic() + self._config.shutdown_seconds)
         self._guarded(self._finish, lock=False)
         if self._watchdog.abort:
             os._exit(ABORT_STATUS)
 
-    def _guarded(self, action: Callable[[], None], lock: bool = True) -> None:
+    def _guarded(self, action: Callable[[], None], lock: bool = True) -> bool:
         try:
             with self._lock if lock else contextlib.nullcontext():
                 action()
         except Exception as error:
-            self._intake.counts["internal_errors"] += 1
-            self._troubles.failed(error)
+            self._failed(error)
+            return False
+        return True
+
+    def _failed(self, error: Exception) -> None:
+        self._intake.counts["internal_errors"] += 1
+        self._troubles.failed(error)
 
     def _tick(self) -> None:
         self._dumper.postpone()
@@ -162,8 +180,16 @@ class Pump:
 
     def _drain(self, between: Callable[[], object] = lambda: None) -> bool:
         """Says whether it got everything. In a burst that does not end, it stops after a while."""
-        backlog: deque[Batch] = deque()
-        limit = time.monotonic() + self._config.drain_seconds
+        if self._draining:
+            return False  # A signal handler has interrupted a drain, and asks for a summary.
+        try:
+            self._draining = True
+            return self._drain_all(between)
+        finally:
+            self._draining = False
+
+    def _drain_all(self, between: Callable[[], object]) -> bool:
+        backlog, limit = self._backlog, time.monotonic() + self._config.drain_seconds
         while True:
             more = True
             while (
@@ -189,26 +215,32 @@ class Pump:
             self._stuck_since = time.monotonic()
         elif time.monotonic() - self._stuck_since > _HOLE_SECONDS or self._deadline:
             intake.ring.give_up_on(first)
+            intake.counts["lost_events"] += 1
             return self._take()
         names = dict(intake.fresh_names.popleft() for _ in range(len(intake.fresh_names)))
-        notes = {}
-        if intake.notes:
-            for _, number, tag in RECORD.iter_unpack(data):
-                if tag & records.NOTED and number in intake.notes:
-                    notes[number] = intake.notes.pop(number, {})
+        notes = intake.take_notes(first, data)
         if names and not data:
             intake.fresh_names.extendleft(names.items())
             names = {}
         return Batch(first, data, names, notes, intake.late.collect(_VALUE_SECONDS))
 
     def _digest(self, batch: Batch) -> None:
-        self._scribe.add(self._framer.add(batch), batch, self.timeline.state.next)
+        try:
+            data = self._framer.add(batch)
+        except Exception as error:
+            # A fault in the ledger must not cost the events.
+            data = format.encode_batch(batch)
+            self._failed(error)
+        self._scribe.add(data, batch, batch.first + len(batch))
         for worker in self._workers:
             worker.offer(batch)
 
     # The recorders.
 
     def _summary(self) -> Summary:
+        # A process with only a journal may never need it, and starts sooner without.
+        from recorders.analysis.overview import overview
+
         timeline, earlier = self.timeline, self._history.timelines
         # Records that wait to be digested may say that what looks open has long ended.
         direct = timeline.state.next == self._next and self._stuck_since is None
@@ -239,7 +271,11 @@ class Pump:
         for worker in due:
             worker.due = now + worker.interval
         if due:
-            summary = self._summary()
+            try:
+                summary = self._summary()
+            except Exception as error:
+                summary = blank_summary(self.timeline.job)
+                self._failed(error)
             for worker in due:
                 worker.deliver(summary, deadline)
 
@@ -251,7 +287,9 @@ class Pump:
             return max(0.0, deadline - time.monotonic()) * part
 
         self._dumper.stop()
-        self._intake.late.finish(share(0.1))
+        # First, so that the job has ended even if the process is killed during the waits below.
+        self._guarded(self._end_job)
+        self._intake.late.stop(share(0.2))
         self._history.tried.wait(share(0.3))
         self._history.stop.set()
         self._guarded(self._final_export)
@@ -262,27 +300,32 @@ class Pump:
             if worker.thread.is_alive():
                 self._intake.counts[f"{worker.name}.unfinished_at_exit"] += 1
                 _log.warning("The recorder %s did not finish within shutdown_seconds.", worker.name)
-        with self._lock:
-            self._note_status()
-            self._drain()
-            self._scribe.add(self._framer.rollup(), None, self.timeline.state.next)
+        self._guarded(self._last_frames)
         self._scribe.finish(deadline)
         self._scribe.thread.join(share(0.95))
         self._release(self._scribe.complete)
         self._history.thread.join(min(0.1, share(0.5)))
 
-    def _final_export(self) -> None:
+    def _catch_up(self) -> None:
         assert self._deadline is not None
-        while not self._drain() and time.monotonic() < self._deadline:
-            pass
-        self._intake.late.stop()
-        # A job that is still open ends here, with the outcome that is known by now.
-        if self.timeline.meter.clockwork.attempt:
-            self._claimed = self._intake.write(
-                time.monotonic_ns(), NO_STEP, self._intake.tag(Event.END_JOB, None)
-            )
         self._note_status()
         while not self._drain() and time.monotonic() < self._deadline:
             pass
+
+    def _end_job(self) -> None:
+        """A job that is still open ends when it was stopped, with the outcome known by then."""
+        self._catch_up()
+        if self.timeline.meter.clockwork.attempt:
+            tag = self._intake.tag(Event.END_JOB, None)
+            self._claimed = self._intake.write(self._stopped_ns, NO_STEP, tag)
+            self._catch_up()
+
+    def _last_frames(self) -> None:
+        self._catch_up()
+        self._scribe.add(self._framer.rollup(), None, self._next)
+
+    def _final_export(self) -> None:
+        assert self._deadline is not None
+        self._catch_up()
         self._warn()
         self._export(self._deadline - min(0.3, self._config.shutdown_seconds / 10))

@@ -36,6 +36,8 @@ _SAVED = struct.Struct("<q")
 _CELL = struct.Struct("<qII")
 _NAME_CELL, _NAME_CELLS = _CELL.size + records.NAME_BYTES, sum(records.NAME_CAPS.values()) + 64
 _NOTE_CELL, _NOTE_CELLS = 32768, 8
+#: Bookkeeping keeps to this many of the notes' cells, so that it cannot push out a failure.
+_ROUTINE_CELLS = 2
 _TABLES = _NAME_CELL * _NAME_CELLS + _NOTE_CELL * _NOTE_CELLS
 
 _PIECE = 1 << 16
@@ -44,8 +46,8 @@ Buffer = mmap.mmap | bytearray
 
 
 def file_prefix(location: str) -> str:
-    """How the names of a run's rings begin."""
-    return f"recorders-{zlib.crc32(os.fsencode(location)):08x}-"
+    """How the names of a run's rings begin, however its directory is spelt."""
+    return f"recorders-{zlib.crc32(os.fsencode(os.path.basename(location))):08x}-"
 
 
 def _layout(events: int, label: bytes) -> tuple[int, bytes]:
@@ -62,7 +64,7 @@ class Ring:
         end = len(buffer) - _TRAILER.size
         size, label, magic = _TRAILER.unpack_from(buffer, end) if end > 0 else (0, 0, b"")
         expected = size + _TABLES + _SAVED.size + label
-        if magic != _MAGIC or size < _SLOT or size & size - 1 or label < 0 or expected != end:
+        if magic != _MAGIC or size < 2 * _SLOT or size & size - 1 or label < 0 or expected != end:
             raise ValueError("not a ring")
         self.buffer, self.size = buffer, size
         #: What the ring's owner left for whoever finds it.
@@ -90,7 +92,7 @@ class Ring:
     def saved(self) -> int:
         """The sequence number of the first record that is not yet in the journal."""
         saved: int = _SAVED.unpack_from(self.buffer, self.size + _TABLES)[0]
-        return saved
+        return max(0, saved)
 
     @saved.setter
     def saved(self, sequence: int) -> None:
@@ -101,17 +103,19 @@ class Ring:
     def put_name(self, number: int, name: str) -> None:
         self._put(self.size + number % _NAME_CELLS * _NAME_CELL, _NAME_CELL, number, name.encode())
 
-    def put_note(self, number: int, note: Mapping[str, Any]) -> None:
+    def put_note(self, number: int, note: Mapping[str, Any], *, routine: bool) -> None:
         data = json.dumps(note, ensure_ascii=False).encode(errors="replace")
-        self._put(self._notes + number % _NOTE_CELLS * _NOTE_CELL, _NOTE_CELL, number, data)
+        others = _NOTE_CELLS - _ROUTINE_CELLS
+        cell = others + number % _ROUTINE_CELLS if routine else number % others
+        self._put(self._notes + cell * _NOTE_CELL, _NOTE_CELL, number, data)
 
     def names(self) -> dict[int, str]:
         cells = self._cells(self.size, _NAME_CELL, _NAME_CELLS)
         return {key: data.decode(errors="replace") for key, data in cells}
 
-    def notes(self) -> dict[int, Mapping[str, Any]]:
-        cells = self._cells(self._notes, _NOTE_CELL, _NOTE_CELLS)
-        return {key: json.loads(data) for key, data in cells}
+    def notes(self) -> dict[int, bytes]:
+        """The latest few, as JSON."""
+        return dict(self._cells(self._notes, _NOTE_CELL, _NOTE_CELLS))
 
     def _put(self, offset: int, room: int, key: int, data: bytes) -> None:
         cell = _CELL.pack(key, len(data), zlib.crc32(data)) + data
@@ -138,7 +142,7 @@ class Ring:
             words = self._words(sequence, min(wanted, most))
             marks, position = words[3::4], (sequence + 1) * _SLOT
             if marks[0] > position:
-                sequence = (max(marks) - self.size) // _SLOT
+                sequence = max(sequence + 1, (max(marks) - self.size) // _SLOT)
                 continue
             done = _complete(marks, position)
             if done < len(marks) or wanted >= most:
@@ -159,9 +163,23 @@ class Ring:
                 )
                 return
 
-    def head(self) -> int:
-        """One more than the highest sequence number written."""
-        return max(self._words(0, self.size // _SLOT)[3::4]) // _SLOT
+    def remains(self, sequence: int) -> tuple[int, bytes]:
+        """Like `take`, once the owner is dead: writes that were cut short hold up no later one."""
+        slots = self.size // _SLOT
+        head = max(self._words(0, slots)[3::4]) // _SLOT
+        first = max(sequence, head - slots)
+        if first >= head:
+            return sequence, b""
+        words = self._words(first, head - first)
+        marks = words[3::4]
+        if _complete(marks, (first + 1) * _SLOT) < len(marks):
+            for index, mark in enumerate(marks):
+                if mark != (first + index + 1) * _SLOT:
+                    words[4 * index : 4 * index + 3] = array("q", (0, 0, records.FILLER))
+        del words[3::4]
+        while words and words[-1] & CODE_MASK in (VALUE, LENGTH, records.FILLER):
+            del words[-3:]
+        return first, words.tobytes()
 
     def _words(self, sequence: int, slots: int) -> array[int]:
         start = (sequence + 1) * _SLOT & self.size - 1

@@ -16,14 +16,16 @@ from recorders.capture.ring import Ring, file_prefix
 from recorders.capture.uploader import read_spool
 from recorders.errors import JournalError
 from recorders.journal import format
-from recorders.journal.store import Store, open_store
+from recorders.journal.store import Store, is_url, open_store
 from recorders.journal.writer import write_tail
-from recorders.records import FILLER, RECORD, Batch
+from recorders.records import RECORD, Batch
 
 #: What lies beside a ring when the journal is written as segments.
 SPOOL, STACKS = ".spool", ".stacks"
 _SWEEP_AFTER_SECONDS = 600
 _GIVE_UP_AFTER_SECONDS = 7 * 86400
+#: Of the rings that can be saved nowhere, as in a crash loop on a read-only directory.
+_MAX_UNSAVED_RINGS = 32
 _MAX_RING_BYTES = 4 << 30
 
 
@@ -43,17 +45,34 @@ class FoundRing:
     def read(self, sequence: int) -> Batch:
         """The records from that number on. The owner may be writing meanwhile."""
         ring = self.ring
-        first, data = ring.take(sequence, ring.size)
         if self.live:
+            first, data = ring.take(sequence, ring.size)
             # A slot may have been copied while it was written. One that was is whole by now.
             again, copy = ring.take(first, max(1, len(data) // RECORD.size))
-            data = copy[: len(data)] if again == first else b""
+            first, data = again, copy[: len(data)] if again == first else b""
         else:
-            # Another thread's write may have been cut short, with later ones complete.
-            head = ring.head()
-            while (end := first + len(data) // RECORD.size) < head:
-                data += ring.take(end, ring.size)[1] or RECORD.pack(0, 0, FILLER)
-        return Batch(first, data, ring.names(), ring.notes()) if data else Batch(first, data)
+            first, data = ring.remains(sequence)
+        if not data:
+            return Batch(first, data)
+        try:
+            return format.loose_batch(first, data, ring.names(), ring.notes())
+        except ValueError:
+            return Batch(first, b"")
+
+    def age(self) -> float:
+        """Seconds since it was last written. Writes through a mapping leave no file time."""
+        data = self.ring.remains(self.ring.saved - 1)[1][-RECORD.size :]
+        last = (RECORD.unpack(data)[0] + self.header.offset_ns) / 1e9 if data else 0
+        return time.time() - max(os.stat(self.path).st_mtime, min(last, time.time()))
+
+    def disowned(self, store: Store) -> bool:
+        """Whether its journal was deleted. The rest of it must not haunt a run of the same name."""
+        published = self.ring.saved
+        if spool := self._companion(SPOOL):
+            published = read_spool(spool)[0].start
+        elif is_url(self.location):
+            published = 0
+        return bool(published) and not store.files(format.stem_of(self.header) + ".journal")
 
     def save(self, store: Store) -> None:
         """Moves what a dead process left into the run's directory. Raises OSError."""
@@ -63,8 +82,9 @@ class FoundRing:
             store.create(segment.name_in(f"{stem}.journal"), unpublished)
         if stacks := self._companion(STACKS):
             store.create(f"{stem}.stacks", stacks)
-        write_tail(store, self.header, self.read(self.ring.saved))
-        self.remove()
+        # The last saved record too: if the journal has lost its end, readers then see the gap.
+        write_tail(store, self.header, self.read(max(0, self.ring.saved - 1)))
+        _remove(self.path)
 
     def _companion(self, suffix: str) -> bytes:
         try:
@@ -73,10 +93,11 @@ class FoundRing:
         except FileNotFoundError:
             return b""
 
-    def remove(self) -> None:
-        for suffix in (SPOOL, f"{SPOOL}.draft", STACKS, ".ring"):
-            with contextlib.suppress(OSError):
-                os.unlink(beside(self.path, suffix))
+
+def _remove(ring_path: str) -> None:
+    for suffix in (SPOOL, f"{SPOOL}.draft", STACKS, ".ring"):
+        with contextlib.suppress(OSError):
+            os.unlink(beside(ring_path, suffix))
 
 
 def beside(ring_path: str, suffix: str) -> str:
@@ -112,6 +133,8 @@ def _load(path: str) -> FoundRing | None:
                 if not (frame := format.frame_at(ring.label, 0)):
                     raise ValueError("no header")
                 header = format.decode_header(frame.payload, path)
+                if not format.parse_name(f"{format.stem_of(header)}.journal"):
+                    raise ValueError("no file could have this name")
             except ValueError:
                 # Its owner died while making it.
                 if not live and time.time() - info.st_mtime > _GIVE_UP_AFTER_SECONDS:
@@ -134,15 +157,30 @@ def _rings(directories: Iterable[str], prefix: str) -> Iterator[FoundRing]:
                 yield found
 
 
+def _same_place(label: str, location: str) -> bool:
+    """A process whose directory was slow to answer has not resolved its links."""
+    if label == location or is_url(label) or "\0" in label:
+        return label == location
+    return os.path.realpath(label) == location
+
+
+def _save_or_drop(found: FoundRing, store: Store) -> None:
+    if not found.disowned(store):
+        found.save(store)
+    # A directory that is missing may only be unmounted.
+    elif is_url(store.location) or os.path.isdir(store.location):
+        _remove(found.path)
+
+
 def rings_of(store: Store, directories: Iterable[str]) -> list[FoundRing]:
     """The run's rings. Those of the dead are saved and left out, if the store can be written."""
     location, left = store.location, []
     for found in _rings(directories, file_prefix(location)):
-        if found.location != location:
+        if not _same_place(found.location, location):
             continue
         if not found.live:
             with contextlib.suppress(OSError):
-                found.save(store)
+                _save_or_drop(found, store)
                 continue
         left.append(found)
     return left
@@ -150,13 +188,23 @@ def rings_of(store: Store, directories: Iterable[str]) -> list[FoundRing]:
 
 def sweep(directory: str) -> None:
     """Frees the tmpfs that other runs' dead processes hold, saving what can still be saved."""
+    left: list[tuple[float, str]] = []
     for found in _rings([directory], "recorders-"):
-        with contextlib.suppress(OSError, JournalError):
-            age = time.time() - os.stat(found.path).st_mtime
-            if found.live or age < _SWEEP_AFTER_SECONDS:
+        with contextlib.suppress(OSError):
+            if found.live:
                 continue
-            # A directory that cannot be seen from here may be in another container.
-            if os.path.isdir(found.location):
-                found.save(open_store(found.location))
-            elif age > _GIVE_UP_AFTER_SECONDS:
-                found.remove()
+            if (age := found.age()) < _SWEEP_AFTER_SECONDS or not _saved(found):
+                left.append((age, found.path))
+    for place, (age, path) in enumerate(sorted(left)):
+        crowded = place >= _MAX_UNSAVED_RINGS and age > _SWEEP_AFTER_SECONDS
+        if crowded or age > _GIVE_UP_AFTER_SECONDS:
+            _remove(path)
+
+
+def _saved(found: FoundRing) -> bool:
+    # A directory that cannot be seen from here may be in another container.
+    if os.path.isdir(found.location):
+        with contextlib.suppress(OSError):
+            _save_or_drop(found, open_store(found.location))
+            return True
+    return False

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from itertools import accumulate, islice, takewhile
 
 from recorders.analysis.timeline import Header
 from recorders.capture.ring import Ring
@@ -20,7 +21,11 @@ from recorders.records import Batch
 #: What is held while the directory cannot be written. Beyond it the oldest goes, and readers see
 #: the gap by its sequence numbers.
 BACKLOG_BYTES = 16 << 20
+#: Whatever their size, these stay: the last few say how the job ended.
+_KEPT_FRAMES = 8
 _RETRY_SECONDS = 1.0
+#: A backlog is written in pieces of about this size, so a little room is enough to make progress.
+_WRITE_BYTES = 1 << 20
 
 
 class Scribe:
@@ -31,16 +36,20 @@ class Scribe:
         ring: Ring,
         counts: Counter[str],
         open_file: Callable[[], Appender],
+        behind: Callable[[int | None], object],
         closed: Callable[[], object],
     ) -> None:
-        """Calls `open_file` and `closed` on its thread. They may block and raise OSError."""
+        """Calls the three functions on its thread. They may block and raise OSError.
+
+        After each failure `behind` gets the sequence number that is due, and None after a success.
+        """
         self._header, self._ring, self._counts = header, ring, counts
-        self._open_file, self._closed = open_file, closed
+        self._open_file, self._behind, self._closed = open_file, behind, closed
         self._file: Appender | None = None
         self._lock = threading.Lock()
         #: Frames, each with the sequence number that follows it.
         self._backlog: deque[tuple[bytes, int]] = deque()
-        self._size = 0
+        self._size = self._reached = 0
         self._names: dict[int, str] = {}
         #: Set when frames that introduced names may not have reached the file.
         self._names_missing = self._header_missing = False
@@ -60,8 +69,8 @@ class Scribe:
             self._names.update(batch.names if batch else {})
             idle = not self._backlog
             self._backlog.append((data, reached))
-            self._size += len(data) + 100
-            while self._size > BACKLOG_BYTES and len(self._backlog) > 1:
+            self._size, self._reached = self._size + len(data) + 100, reached
+            while self._size > BACKLOG_BYTES and len(self._backlog) > _KEPT_FRAMES:
                 self._size -= len(self._backlog.popleft()[0]) + 100
                 self._names_missing = True
         if idle:
@@ -77,6 +86,8 @@ class Scribe:
             # At the end, once more: the first try may only find that the file was deleted.
             written = self._try(deadline is not None) or (deadline is not None and self._try(True))
             self.tried.set()
+            with contextlib.suppress(OSError):
+                self._behind(None if written else self._reached)
             if deadline is not None:
                 break
             with contextlib.suppress(queue.Empty):
@@ -107,10 +118,8 @@ class Scribe:
     def _write(self, last: bool) -> None:
         if not self._file:
             self._file = self._open_file()
-            self._header_missing, self._names_missing = (
-                True,
-                self._names_missing or self._ring.saved > 0,
-            )
+            self._header_missing = True
+            self._names_missing = self._names_missing or self._ring.saved > 0
         if last:
             self._file.append(b"")
         if self._header_missing:
@@ -118,7 +127,9 @@ class Scribe:
             self._header_missing = False
         while self._backlog:
             with self._lock:
-                frames = list(self._backlog)
+                sizes = accumulate((len(frame) for frame, _ in self._backlog), initial=0)
+                count = sum(1 for _ in takewhile(_WRITE_BYTES.__gt__, sizes))
+                frames = list(islice(self._backlog, count))
                 names = dict(self._names) if self._names_missing else {}
             data = [format.encode_batch(Batch(0, b"", names))] if names else []
             self._file.append(b"".join(data + [frame for frame, _ in frames]))

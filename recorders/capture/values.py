@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import queue
+import time
 from collections import Counter, deque
 from typing import Any
 
@@ -36,6 +38,15 @@ def _version(value: Any) -> object:
         return None
 
 
+def _spare_graph_captures() -> None:
+    """Without this, a read on this thread makes another thread's capture of a CUDA graph fail."""
+    import ctypes
+
+    relaxed = ctypes.c_int(2)
+    with contextlib.suppress(OSError, AttributeError):  # ROCm's tensors say `is_cuda` too.
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
+
+
 class LateValues:
     """Holds tensors for about one drain. `serve` runs on a thread of its own: a device may hang."""
 
@@ -45,7 +56,7 @@ class LateValues:
         self._read: deque[LateValue] = deque()
         self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._busy = False
+        self._busy = self._reading = self._met_cuda = False
 
     def add(self, key: _Key, value: Any) -> None:
         """On the training thread. Keeps only what has one element, and not its graph."""
@@ -63,12 +74,18 @@ class LateValues:
 
     def serve(self) -> None:
         while self._requests.get():
-            for _ in range(len(self._waiting)):
-                self._read_one(*self._waiting.popleft())
+            with contextlib.suppress(IndexError):  # `stop` empties it.
+                for _ in range(len(self._waiting)):
+                    self._reading = True
+                    self._read_one(*self._waiting.popleft())
+            self._reading = False
             self._answers.put(None)
 
     def _read_one(self, key: _Key, value: Any, version: object) -> None:
         try:
+            if not self._met_cuda and getattr(value, "is_cuda", False):
+                self._met_cuda = True
+                _spare_graph_captures()
             try:
                 number = float(value)
             except TypeError:
@@ -82,24 +99,31 @@ class LateValues:
 
     def collect(self, patience: float) -> list[LateValue]:
         """On the pump. What has been read, after waiting that long at most for a new request."""
-        if self._busy and not self._answers.empty():
-            self._busy = bool(self._answers.get())
-        if self._waiting and not self._busy:
-            self._requests.put(True)
-            try:
-                self._answers.get(timeout=patience)
-            except queue.Empty:
-                self._busy = True
+        self._wait(0)
+        if self._request():
+            self._wait(patience)
         return [self._read.popleft() for _ in range(len(self._read))]
 
-    def finish(self, patience: float) -> None:
-        """Waits for a request that is under way, so that the next `collect` can make another."""
-        if self._busy:
-            try:
-                self._busy = bool(self._answers.get(timeout=patience))
-            except queue.Empty:
-                return
-
-    def stop(self) -> None:
-        self._counts["dropped_values"] += len(self._waiting)
+    def stop(self, patience: float) -> None:
+        """Reads what it can in that time, for a last `collect`. The rest is counted and let go."""
+        deadline = time.monotonic() + patience
+        self._wait(patience)
+        self._request()
+        self._wait(max(0.0, deadline - time.monotonic()))
+        self._counts["dropped_values"] += len(self._waiting) + self._reading
+        self._waiting.clear()
         self._requests.put(False)
+        self._busy = True
+
+    def _request(self) -> bool:
+        if self._busy or not self._waiting:
+            return False
+        self._busy = True
+        self._requests.put(True)
+        return True
+
+    def _wait(self, patience: float) -> None:
+        if self._busy:
+            with contextlib.suppress(queue.Empty):
+                self._answers.get(timeout=patience)
+                self._busy = False

@@ -6,7 +6,6 @@ import queue
 import threading
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, overload
 
 from recorders.analysis.summary import Summary
@@ -19,8 +18,11 @@ from recorders.records import Batch, Decoder
 
 #: Records held for one recorder: 6 MB, which all recorders share.
 BACKLOG = 262144
-#: A batch weighs this many records more, so that tiny ones are bounded too.
-_BATCH_WEIGHT = 16
+
+
+def _weight(batch: Batch) -> int:
+    """About its size in memory, in records."""
+    return 16 + len(batch) + 8 * len(batch.late) + 64 * len(batch.notes)
 
 
 class _Entries(Sequence[Entry]):
@@ -28,12 +30,22 @@ class _Entries(Sequence[Entry]):
 
     def __init__(self, decoder: Decoder, batches: Sequence[Batch]) -> None:
         self._decoder, self._batches = decoder, batches
+        self._decoded: list[Entry] | None = None
+        # Before Python 3.12, `cached_property` has one lock for all instances, and a child that is
+        # forked while it is held never gets it.
+        self._lock = threading.Lock()
 
-    @cached_property
+    @property
     def _entries(self) -> list[Entry]:
-        entries = (entry for batch in self._batches for entry in self._decoder.entries(batch))
-        # A heartbeat with details is the journal's bookkeeping.
-        return [e for e in entries if not (e.event is Event.HEARTBEAT and e.details)]
+        with self._lock:
+            if self._decoded is None:
+                found = (entry for batch in self._batches for entry in self._decoder.entries(batch))
+                # A heartbeat with details is the journal's bookkeeping.
+                self._decoded = [e for e in found if not (e.event is Event.HEARTBEAT and e.details)]
+            return self._decoded
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, (self._entries,)
 
     @overload
     def __getitem__(self, index: int) -> Entry: ...
@@ -81,11 +93,11 @@ class Worker:
         with self._lock:
             self._names.update(batch.names)
             self._batches.append(batch)
-            self._weight += len(batch) + _BATCH_WEIGHT
+            self._weight += _weight(batch)
             while self._weight > BACKLOG:
-                dropped = len(self._batches.popleft())
-                self._weight -= dropped + _BATCH_WEIGHT
-                self._count("dropped_entries", dropped)
+                dropped = self._batches.popleft()
+                self._weight -= _weight(dropped)
+                self._count("dropped_entries", len(dropped) + len(dropped.late))
             if self._weight > BACKLOG // 4 and not self._delivery:
                 self.due = 0.0
 

@@ -20,8 +20,10 @@ from recorders.analysis.rules import Limits, Rates
 from recorders.analysis.state import Mark
 from recorders.analysis.timeline import Header, Part, Rollup
 from recorders.errors import JournalError
+from recorders.events import Event
 from recorders.job.model import Job
-from recorders.records import RECORD, Batch
+from recorders.journal import checks
+from recorders.records import NOTED, RECORD, Batch
 
 VERSION = 1
 #: Rollups are derived from the records. A reader ignores those of another version and replays the
@@ -40,7 +42,7 @@ _ROLLUP = struct.Struct("<IIII")
 
 _FILE_NAME = re.compile(
     r"(?P<stem>(?P<role>[\w-]+)\.(?P<rank>\d{1,18})\.(?P<id>(?P<offset>[0-9a-f]{1,16})-[0-9a-f]+))"
-    r"\.(?:(?P<sequence>\d{1,19})\.tail|journal|stacks)",
+    r"\.(?:(?P<sequence>\d{1,19})\.tail|(?P<due>\d{1,18})-(?P<time>\d{1,18})\.behind|journal|stacks)",
     re.ASCII,
 )
 _T = TypeVar("_T")
@@ -58,14 +60,25 @@ def frame(kind: bytes, payload: bytes) -> bytes:
     return front + zlib.crc32(front).to_bytes(4, "little") + payload
 
 
+def _is_front(data: bytes, start: int) -> bool:
+    check = data[start + 12 : start + _FRAME.size]
+    return check == zlib.crc32(data[start : start + 12]).to_bytes(4, "little")
+
+
 def frame_at(data: bytes, start: int) -> Frame | None:
     """The frame that starts there, if it is whole and intact."""
-    if len(data) - start < _FRAME.size:
+    if not _is_front(data, start):
         return None
-    kind, length, check, front_check = _FRAME.unpack_from(data, start)
+    kind, length, check, _ = _FRAME.unpack_from(data, start)
     end = start + _FRAME.size + length
-    if end > len(data) or zlib.crc32(data[start : start + 12]) != front_check:
+    if end > len(data):
         return None
+    # No payload holds another frame's front. Without this rule, a file of nothing but fronts would
+    # have each byte checksummed once for each of them.
+    inner = start + _FRAME.size - 1
+    while (inner := data.find(MAGIC, inner + 1, end)) >= 0:
+        if _is_front(data, inner):
+            return None
     payload = data[end - length : end]
     return Frame(kind, payload, start, end) if zlib.crc32(payload) == check else None
 
@@ -107,6 +120,11 @@ def stem_of(header: Header) -> str:
     return prefix_of(header.job) + header.id
 
 
+def behind_name(stem: str, due: int, time_ns: int) -> str:
+    """Says that at that time the process lived, and its journal lacked records before `due`."""
+    return f"{stem}.{due}-{time_ns}.behind"
+
+
 def parse_name(name: str) -> re.Match[str] | None:
     return _FILE_NAME.fullmatch(name)
 
@@ -138,7 +156,7 @@ def decode_header(payload: bytes, where: str) -> Header:
     limits = _build(Limits(), data.get("limits"))
     if not all(map(_amount, [limits.stall_after_seconds, *limits.stall_limits.values()])):
         raise ValueError("bad limits")
-    return _build(
+    header = _build(
         Header("", Job("")),
         data,
         job=_build(Job(""), data.get("job")),
@@ -146,6 +164,7 @@ def decode_header(payload: bytes, where: str) -> Header:
         rates=_build(Rates(), data.get("rates")),
         window_seconds=tuple(x for x in _list(data.get("window_seconds")) if _amount(x)),
     )
+    return checks.header(header)
 
 
 def _load(data: bytes) -> Any:
@@ -204,23 +223,33 @@ def decode_batch(payload: bytes) -> Batch:
     try:
         first, length = _BATCH.unpack_from(payload)
         records = payload[_BATCH.size + length :]
-        if first < 0 or len(records) % RECORD.size:
-            raise ValueError("bad records")
+        checks.records(first, records)
         if not length:
             return Batch(first, records)
         extras = _mapping(_load(payload[_BATCH.size : _BATCH.size + length]))
         return Batch(
             first,
             records,
-            {int(key): str(name) for key, name in _mapping(extras.get("names", {})).items()},
-            {int(key): _mapping(note) for key, note in _mapping(extras.get("notes", {})).items()},
-            [
-                (int(time) % 2**63, int(thread), int(step), str(name), float(value))
-                for time, thread, step, name, value in extras.get("late", ())
-            ],
+            checks.names(_mapping(extras.get("names", {}))),
+            {int(key): checks.details(n) for key, n in _mapping(extras.get("notes", {})).items()},
+            [checks.late_value(item) for item in _list(extras.get("late", []))],
         )
     except (struct.error, TypeError, OverflowError) as error:
         raise ValueError("not a batch") from error
+
+
+def loose_batch(
+    first: int, records: bytes, names: Mapping[int, str], notes: Mapping[int, bytes]
+) -> Batch:
+    """A batch from what a ring holds. Raises ValueError."""
+    checks.records(first, records)
+    details = {number: checks.details(_load(note)) for number, note in notes.items()}
+    # A ring keeps few notes. Without its own, a failure that was survived would read as fatal.
+    if not records[16 :: RECORD.size].isascii():
+        for _, number, tag in RECORD.iter_unpack(records):
+            if tag & 0xFF == NOTED | Event.FAILURE.value:
+                details.setdefault(number, {"fatal": False})
+    return Batch(first, records, checks.names(names), details)
 
 
 def encode_rollup(rollup: Rollup, covered: int) -> bytes:
@@ -261,4 +290,4 @@ def decode_rollup(payload: bytes) -> tuple[Rollup, int]:
         )
     except (struct.error, TypeError, AttributeError) as error:
         raise ValueError("not a rollup") from error
-    return rollup, covered
+    return checks.rollup(rollup), covered

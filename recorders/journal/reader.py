@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
-from recorders.analysis.state import State, snapshot
+from recorders.analysis.state import State, restore, snapshot
 from recorders.analysis.timeline import Header, Replay, Rollup, Timeline
-from recorders.journal import format
+from recorders.events import Event
+from recorders.journal import checks, format
 from recorders.journal.format import Frame
 from recorders.journal.store import Store
-from recorders.records import Batch
+from recorders.records import NO_STEP, RECORD, Batch
 
 _CHUNK = 4 << 20
 _NAMED_DAMAGE = 5
@@ -62,7 +64,10 @@ def _replay(store: Store, name: str, start: int, end: int) -> tuple[bytes, Itera
     """The range begins with the rollup or the header that its batches follow."""
     frames = list(format.frames(store.read(name, start, end - start)))
     if frames and frames[0].kind == format.ROLLUP:
-        return format.decode_rollup(frames[0].payload)[0].state, batches_in(frames)
+        with contextlib.suppress(ValueError):
+            rollup = format.decode_rollup(frames[0].payload)[0]
+            checks.state(restore(rollup.state), rollup)
+            return rollup.state, batches_in(frames)
     return snapshot(State()), batches_in(frames)
 
 
@@ -86,10 +91,36 @@ class ProcessReader:
         #: Where the last rollup or the header began and ended, if the timeline was sealed there.
         self._anchor: tuple[int, int] | None = None
         self._trust_rollups = True
+        #: The furthest sequence number and time that the process is known to have reached.
+        self.promised = (0, 0)
+        self._lost_at_end = 0
+        #: The sizes of all its files at the last look, whatever they hold.
+        self.listed: Mapping[str, int] = {}
 
     @property
     def has_tail(self) -> bool:
         return any(name.endswith(".tail") for name in self.files)
+
+    @property
+    def missing(self) -> int:
+        """How many records are known to follow the last that was read."""
+        return self._lost_at_end or max(0, self.promised[0] - self.timeline.state.next)
+
+    def promise(self, sequence: int, time: int) -> None:
+        self.promised = max(self.promised, (sequence, time))
+
+    def close(self) -> None:
+        """The process is over, so what is missing at the end becomes a gap."""
+        if not self._lost_at_end and (missing := self.missing):
+            sequence, time = self.promised
+            self.feed(Batch(sequence, RECORD.pack(time, NO_STEP, Event.HEARTBEAT.value)))
+            self._lost_at_end = missing
+
+    def outdated(self, files: Mapping[str, int]) -> bool:
+        """Takes all its files' sizes. True if one was cut or deleted, or a gap may be filled."""
+        if self._lost_at_end and files != self.listed:
+            return True
+        return any(files.get(name, 0) < scanner.offset for name, scanner in self._scanners.items())
 
     def read(self, files: Mapping[str, int], progress: Callable[[int], object]) -> None:
         """Takes the sizes of this process's journal and tails."""
@@ -132,6 +163,12 @@ class ProcessReader:
             found.append(
                 f"{ranges[0][0]} has lost its header: host, metadata and limits are unknown."
             )
+        if self.missing:
+            found.append(
+                f"The journal of rank {self.timeline.job.rank} lacks its last {self.missing} "
+                "event(s), which could not be written or are damaged, so "
+                + ("how it ended is not known." if over else "what it does now is not known.")
+            )
         return found
 
     def _scan(self, scanner: Scanner, last: bool) -> None:
@@ -158,6 +195,7 @@ class ProcessReader:
         assert self._anchor
         data, position, anchor, reached = scanner.data, start, self._anchor, self.timeline.reached
         rollups: list[tuple[Rollup, Replay]] = []
+        rows = self.timeline.meter.clockwork.rows()
         try:
             while frame := format.next_frame(data, position, format.ROLLUP):
                 rollup, covered = format.decode_rollup(frame.payload)
@@ -166,10 +204,15 @@ class ProcessReader:
                 if covered != zlib.crc32(memoryview(data)[position : frame.start]):
                     break
                 here = (scanner.offset + frame.start, scanner.offset + frame.end)
+                rows += len(rollup.owns)
+                if rollup.mark.rows != rows:
+                    raise ValueError("its steps do not add up")
                 rollups.append(
                     (rollup, partial(_replay, self._store, scanner.name, anchor[0], here[0]))
                 )
                 position, anchor, reached = frame.end, here, rollup.after
+            if rollups:
+                checks.state(restore(rollups[-1][0].state), rollups[-1][0])
             self.timeline.adopt(rollups)
         except ValueError:
             self._trust_rollups = False
@@ -200,7 +243,7 @@ class ProcessReader:
                 self.timeline.seal()
         elif frame.kind == format.HEADER:
             self.set_header(header)
-            if journal and not self.timeline.state.next:
+            if journal and not self.timeline.state.next and not self._anchor:
                 self._anchor = (start, end)
         elif frame.kind == format.ROLLUP and journal:
             self._seal_at(name, frame, start, end)
@@ -208,7 +251,9 @@ class ProcessReader:
     def _seal_at(self, name: str, frame: Frame, start: int, end: int) -> None:
         """Seals where the writer did, so that later rollups can be used if both agree."""
         try:
-            agreed = format.decode_rollup(frame.payload)[0].after == self.timeline.reached
+            rollup = format.decode_rollup(frame.payload)[0]
+            agreed = rollup.after == self.timeline.reached
+            self.promise(rollup.after[0], rollup.mark.time)
         except ValueError:
             agreed = False
         if agreed and self._anchor and not self._bounded:

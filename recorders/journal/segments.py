@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from recorders.journal.store import Store
 
 _SEGMENT = re.compile(r"(.+)\.(\d{1,15})-(\d{1,15})\.seg", re.ASCII)
-#: A missing range reads as zeros, which is damage like any other. Beyond this it ends the file.
-_MAX_HOLE = 1 << 30
+#: A missing range reads as zeros, which is damage like any other. More than this ends the file.
+_MAX_HOLES = 1 << 30
 
 
 class Segment(NamedTuple):
@@ -53,11 +53,12 @@ class Joined:
             elif size == int(parts[3]) - int(parts[2]) > 0:
                 found[parts[1]].append(Segment(int(parts[2]), int(parts[3])))
         for name, segments in found.items():
-            cover, end = [], 0
+            cover, end, holes = [], 0, 0
             for segment in sorted(segments, key=lambda segment: (segment.start, -segment.end)):
-                if end < segment.end and segment.start - end <= _MAX_HOLE:
+                hole = max(0, segment.start - end)
+                if end < segment.end and holes + hole <= _MAX_HOLES:
                     cover.append(segment)
-                    end = segment.end
+                    end, holes = segment.end, holes + hole
             if name not in sizes:
                 self._segments[name], sizes[name] = cover, end
         return sizes

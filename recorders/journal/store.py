@@ -13,10 +13,11 @@ from recorders.journal.segments import Joined
 #: Others may read a journal, as the umask allows, but never write one.
 FILE_MODE, DIRECTORY_MODE = 0o644, 0o755
 _CHECK_SECONDS = 5.0
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 
 
 class Vanished(OSError):
-    """The file was deleted under its writer, which should start it again."""
+    """The file was deleted, replaced or cut under its writer, which should start it again."""
 
 
 class Appender(Protocol):
@@ -116,7 +117,7 @@ class Directory:
             try:
                 os.replace(self._join(draft), self._join(name))
             except OSError as error:
-                if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EPERM):
+                if error.errno not in _UNSUPPORTED:
                     raise
                 self._write(name, data)
         finally:
@@ -126,15 +127,26 @@ class Directory:
     def delete(self, name: str) -> None:
         os.unlink(self._join(name))
 
-    def appender(self, name: str) -> Appender:
-        """Starts a new file."""
-        return _File(self._open(name, os.O_EXCL), self._join(name))
+    def appender(self, name: str, *, again: bool = False) -> Appender:
+        """Starts a new file. Its writer opens it `again` to carry on with whatever is left."""
+        return _File(self._open(name, 0 if again else os.O_EXCL), self._join(name))
+
+    def replace_empty(self, old: str | None, new: str | None) -> None:
+        """Keeps one empty file, whose name is its message. None stands for no file."""
+        if old:
+            with contextlib.suppress(FileNotFoundError):
+                if new:
+                    os.rename(self._join(old), self._join(new))
+                    return
+                self.delete(old)
+        if new:
+            os.close(self._open(new, 0))
 
     def _write(self, name: str, data: bytes) -> None:
         with open(self._open(name, os.O_TRUNC), "wb") as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
 
     def children(self) -> list[Store]:
         return [Directory(path) for path in sorted(e.path for e in self._entries() if e.is_dir())]
@@ -150,38 +162,60 @@ class Directory:
             return []
 
     def _open(self, name: str, flag: int) -> int:
-        # `makedirs` gives its mode to the last level only.
-        for path in (os.path.dirname(self._path), self._path):
-            os.makedirs(path, DIRECTORY_MODE, exist_ok=True)
+        _make_directories(self._path)
         flags = os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC | os.O_NOFOLLOW | flag
         return os.open(self._join(name), flags, FILE_MODE)
+
+
+def _make_directories(path: str) -> None:
+    """`os.makedirs` gives its mode to the last level only."""
+    if not os.path.isdir(path):
+        if (parent := os.path.dirname(path)) != path:
+            _make_directories(parent)
+        os.makedirs(path, DIRECTORY_MODE, exist_ok=True)
+
+
+def _sync(descriptor: int) -> None:
+    """Until then, a network file system neither shows the data nor says that it has no room."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
 
 
 class _File:
     def __init__(self, descriptor: int, path: str) -> None:
         self._descriptor, self._path = descriptor, path
-        self._size, self._checked = 0, time.monotonic()
+        self._size, self._checked = os.fstat(descriptor).st_size, time.monotonic()
 
     def append(self, data: bytes) -> None:
         # Not at every write: on a cluster file system, looking up a name costs more than writing.
         if not data or time.monotonic() - self._checked > _CHECK_SECONDS:
             self._checked = time.monotonic()
-            if not os.path.exists(self._path):
-                raise Vanished(f"{self._path} was deleted")
+            self._check()
         done = 0
         try:
             while done < len(data):
                 done += os.pwrite(self._descriptor, memoryview(data)[done:], self._size + done)
+            _sync(self._descriptor)
         except OSError:
             self._checked -= _CHECK_SECONDS
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, self._size)
             raise
         self._size += done
-        # Until it is synced, a network file system neither shows it to others nor keeps it when
-        # the host is lost. Some file systems cannot sync; the data is written all the same.
-        with contextlib.suppress(OSError):
-            os.fsync(self._descriptor)
+
+    def _check(self) -> None:
+        try:
+            size = os.stat(self._path).st_size
+        except OSError as error:
+            # After any other error the file is likely to be there, and the write will tell.
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                raise Vanished(f"{self._path} was deleted") from None
+            return
+        if size < self._size:
+            raise Vanished(f"{self._path} was replaced or cut")
 
     def close(self, deadline: float) -> None:
         os.close(self._descriptor)

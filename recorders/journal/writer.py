@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from recorders import records
 from recorders.analysis.timeline import Header, Timeline
@@ -23,7 +24,10 @@ class Framer:
     def add(self, batch: Batch) -> bytes:
         data = format.encode_batch(batch)
         self._covered = zlib.crc32(data, self._covered)
-        self.timeline.feed(batch)
+        # The timeline keeps what it is fed, to replay it, and that needs no late values.
+        self.timeline.feed(replace(batch, late=()) if batch.late else batch)
+        if batch.late:
+            self.timeline.meter.feed(Batch(0, b"", late=batch.late))
         return data + self.rollup() if self.timeline.due else data
 
     def rollup(self) -> bytes:
