@@ -24,7 +24,7 @@ with tempfile.TemporaryDirectory() as work:
     invoke("report", run, "--html", page, *(part for pair in RATES.items() for part in pair))
     chromium = ["chromium", "--headless", "--no-sandbox", "--hide-scrollbars"]
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    picture = ["--window-size=1200,1400", f"--screenshot={shot}", f"--user-data-dir={work}/profile"]
+    picture = ["--window-size=1200,1475", f"--screenshot={shot}", f"--user-data-dir={work}/profile"]
     subprocess.run([*chromium, *offline, *picture, page.as_uri()], check=True)
-    small = Image.open(shot).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE)
+    small = Image.open(shot).convert("RGB").quantize(256, Image.Quantize.MEDIANCUT)
     small.save(Path(__file__).parent.parent / "docs/images/report.png", optimize=True)

@@ -156,6 +156,9 @@ def _read_children(
                     summaries[store.location.rpartition("/")[2]] = summarize(run)
             except RecordersError as error:
                 unreadable[store.location] = str(error)
+            except Exception as error:
+                # Even a fault of ours on one run must not hide the others.
+                unreadable[store.location] = f"Cannot summarize {store.location}: {error!r}"
     # An imported or copied run keeps its name, so only its directory tells it from the original.
     names = Counter(summary.run for summary in summaries.values())
     return [

@@ -44,6 +44,12 @@ def plain(value: Any) -> Any:
     return float(value) if isinstance(value, Digits) else value
 
 
+def depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
 class _Resumed(io.RawIOBase):
     """A stream with its first bytes put back. A pipe cannot seek."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -64,6 +65,11 @@ def text(value: Any, field: str) -> str:
     if isinstance(value, dict | list | bool):
         raise ValueError(f'"{field}" must be text, not {shown(value)}')
     return "" if value is None else clip(str(value), 1024)
+
+
+def tidy(value: Any, field: str) -> str:
+    """Text that may have been typed: spaces around it and the form of its accents do not count."""
+    return unicodedata.normalize("NFC", text(value, field)).strip()
 
 
 def mapping(value: Any, field: str) -> dict[str, Any]:

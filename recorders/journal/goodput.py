@@ -60,7 +60,7 @@ class GoodputReader:
     def read(self, entry: dict[str, Any]) -> None:
         """Raises ValueError with the cause."""
         payload = fields.mapping(entry.get("jsonPayload", entry), "jsonPayload")
-        job = fields.text(payload.get("job_name"), "job_name")
+        job = fields.tidy(payload.get("job_name"), "job_name")
         if self._haul.wants(job) and (self._read_event(payload) or self._read_checkpoint(payload)):
             self._haul.runs.add(job)
         else:
@@ -73,7 +73,7 @@ class GoodputReader:
             if event is Event.START_STEP:
                 step = fields.whole(payload.get("step_count"), "step_count")
             if name == "custom_badput_event":
-                name = clip(fields.text(payload.get(f"{name}_type"), f"{name}_type")) or "unknown"
+                name = clip(fields.tidy(payload.get(f"{name}_type"), f"{name}_type")) or "unknown"
             elif not name.startswith("elastic"):
                 name = ""
             self._events.add((fields.time(payload[key], key), event.value, step, name))
@@ -118,8 +118,11 @@ class GoodputReader:
                 if next_step(events[began][0]) < time:
                     ahead |= {began, index}
                 began = None
+        # That library pairs custom events whatever their letter case.
+        spelling: dict[str, str] = {}
         table = self._haul.table
         for index, (time, code, step, name) in enumerate(events):
+            name = spelling.setdefault(name.upper(), name)
             shape = Shape(Event(code), name or None, _BACKGROUND if index in ahead else 0)
             self._haul.loose["", 0].append(table.add(time, table.intern(shape), step))
 

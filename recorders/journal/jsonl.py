@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 
 from recorders.analysis.summary import strict_json
 from recorders.analysis.timeline import Header, Timeline
+from recorders.bounds import MAX_DEPTH
 from recorders.events import Entry, Event
-from recorders.journal import fields, format
-from recorders.journal.documents import plain
+from recorders.journal import checks, fields, format
+from recorders.journal.documents import depth, plain
 from recorders.journal.table import Exported, Facts, Haul, Remains, Shape
 from recorders.journal.times import format_time
 from recorders.records import NAME_KINDS, NO_STEP, THREAD_MASK, WITH_NOTES, clip
@@ -148,12 +149,17 @@ class LineReader:
             value = line.get(field)
             return 0 if fields.absent(value) else fields.whole(value, field, low, high)
 
+        process = str(line.get("process"))
+        exact = "seq" in line and _PROCESS.fullmatch(process)
+
         def text(field: str) -> str:
-            return fields.text(line.get(field), field)
+            return (fields.text if exact else fields.tidy)(line.get(field), field)
 
         haul, event = self._haul, fields.event(line.get("event"))
         name = clip(text("name") or text("custom_badput_event_type"))
         rank, role, run = whole("rank", 0, MAX_RANKS - 1), text("role"), text("run")
+        if depth(line.get("metadata")) > MAX_DEPTH:
+            raise ValueError(f'the nesting of "metadata" is too deep: over {MAX_DEPTH} levels')
         facts = Facts(text("host"), whole("world_size", 1, MAX_RANKS), run, self._metadata_text)
         shape = self._table.intern(
             Shape(
@@ -164,10 +170,9 @@ class LineReader:
                 facts,
             )
         )
-        process = line.get("process")
         if not haul.wants(run):
             return _Route(shape, event, None, None)
-        if isinstance(process, str) and _PROCESS.fullmatch(process) and "seq" in line:
+        if exact:
             exported = haul.exported.setdefault((role, rank, process), Exported())
             return _Route(shape, event, exported.rows.append, exported)
         haul.runs.add(run)
@@ -204,4 +209,14 @@ def _details(event: Event, line: dict[str, Any]) -> dict[str, Any]:
         # With no id, an end is paired with the start of the same name.
         number = details.get("id", zlib.crc32(repr(call).encode()))
         return {**call, "id": fields.whole(number, "id")}
+    for key, convert in (
+        ("step", fields.whole),
+        ("code", fields.whole),
+        ("seconds", fields.number),
+    ):
+        if isinstance(details.get(key), str):
+            details[key] = convert(details[key], key)
+    if wrong := sorted(details.keys() - checks.details(details).keys()):
+        key = wrong[0]
+        raise ValueError(f"the detail {fields.shown(key)} cannot be {fields.shown(details[key])}")
     return details

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -58,12 +59,14 @@ class Table:
             self._shapes.append(shape)
         return self._indexes[shape]
 
-    def add(self, time: int, shape: int, step: int = NO_STEP, values: Iterable[float] = ()) -> int:
+    def add(
+        self, time_ns: int, shape: int, step: int = NO_STEP, values: Iterable[float] = ()
+    ) -> int:
         """Takes a shape from `intern`, and returns the new row."""
         self._firsts.append(len(self._numbers))
         if values:
             self._numbers.extend(values)
-        self.times.append(time)
+        self.times.append(time_ns)
         self.steps.append(step)
         self._shape_of.append(shape)
         return len(self.times) - 1
@@ -133,7 +136,7 @@ class Remains(NamedTuple):
 
     #: What faulthandler wrote.
     stacks: str = ""
-    #: Its ring was read after its death.
+    #: It is known to be dead, and its last events to be exact.
     salvaged: bool = False
     #: Its last event is not in its journal: readers derive it from the stacks.
     derived: bool = False
@@ -142,8 +145,11 @@ class Remains(NamedTuple):
     def of(cls, timeline: Timeline) -> Remains:
         attempts = timeline.state.attempts
         died = timeline.now is None and bool(attempts) and not attempts[-1].end
-        # Without a silence limit it was never a live process, and had no ring.
-        salvaged = bool(timeline.header.silence_seconds) and getattr(timeline, "salvaged", True)
+        header = timeline.header
+        # Without a tail, a copy of a process that has only just died would pass for running.
+        silence = time.time_ns() - header.offset_ns - timeline.state.alive
+        recent = abs(silence) < (header.silence_seconds + 1) * 1e9
+        salvaged = bool(header.silence_seconds) and (timeline.salvaged or recent)
         return cls(timeline.stacks, died and salvaged, died and bool(timeline.stacks))
 
 

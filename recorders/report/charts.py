@@ -147,12 +147,12 @@ def shares(summary: Summary, slices: Sequence[tuple[float, Mapping[str, float]]]
     return _over_time(
         summary,
         bars,
-        250,
+        265,
         barmode="stack",
         bargap=0,
         hovermode="x unified",
         showlegend=True,
-        legend={"orientation": "h", "y": -0.24, "yanchor": "top", "traceorder": "normal"},
+        legend={"orientation": "h", "y": -0.3, "yanchor": "top", "traceorder": "normal"},
         yaxis={"tickformat": ".0%", "range": [0, 1], "dtick": 0.5},
     )
 
@@ -233,14 +233,13 @@ def heat(found: HeatMap) -> Figure:
         "colorbar": {"thickness": 10, "outlinewidth": 0, "tickformat": ".0%", "dtick": 0.1},
     }
 
-    def usual(row: int) -> float:
-        known = [value for value in found.values[row] if value is not None]
-        return statistics.fmean(known) if known else 0.0
+    def excess(row: int) -> float:
+        return sum(value - 1 for value in found.values[row] if value and value > 1.07)
 
     # Few labels fit beside many rows. The slowest rows get theirs first.
     height = min(520, max(120, 18 * rows))
     apart = -(-rows * 15 // height)
-    slow = sorted((row for row in range(rows) if usual(row) > 1.04), key=usual, reverse=True)
+    slow = sorted(filter(excess, range(rows)), key=excess, reverse=True)
     named: list[int] = []
     for row in [*slow, *range(0, rows, apart if apart == 1 else 2 * apart)]:
         if all(abs(row - other) >= apart for other in named):

@@ -16,6 +16,8 @@ from recorders import Entry, Event, Job
 from recorders.analysis.timeline import Header
 from recorders.journal.store import open_store
 from recorders.journal.writer import write_journal
+from tests.core.test_object_storage import server, store  # noqa: F401
+from tests.ledger.simulator import Scenario, simulate
 from tests.report.histories import NASTY, T0, imported, invoke, line, restarted, steps, summary
 from tests.support import ROOT, python
 
@@ -133,6 +135,22 @@ def test_any_journals_survive_export_and_import(tmp_path_factory, processes):
         write_journal(open_store(root / "a"), header, entries)
     invoke("import", "-", "--into", root / "b", input=exported(root / "a"))
     assert summary(root / "b") == summary(root / "a")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_simulated_history_survives_export_and_import(seed):
+    scenario = Scenario(steps=1000, between_failures=300, hangs=0.3, stalls=0.002, noise=0.1)
+    simulate(scenario, seed).write("runs/original")
+    imported(exported("runs/original"))
+    assert summary() == summary("runs/original")
+
+
+def test_every_command_takes_a_bucket(store):  # noqa: F811
+    imported(restarted()[:150], f"{store.dir}/job")
+    imported(restarted(), f"{store.dir}/job")
+    assert [run["goodput"] for run in summary(store.dir)["runs"]] == [120 / 170]
+    assert exported(f"{store.dir}/job").count(b"\n") == len(restarted())
+    assert "70.6%" in invoke("report", f"{store.dir}/job", "--html", "-").stdout
 
 
 def test_a_name_ending_in_gz_is_compressed_and_a_failure_keeps_the_old_file(monkeypatch):

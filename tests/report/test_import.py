@@ -197,6 +197,12 @@ def test_values_may_be_strings_or_not_finite():
     assert math.isnan(found["b"])
 
 
+def test_spaces_and_the_form_of_accents_do_not_part_a_phase_from_its_end():
+    start = line(0, "START_CUSTOM_BADPUT_EVENT", name=" de\u0301fi")
+    imported([start, line(2, "END_CUSTOM_BADPUT_EVENT", name="d\xe9fi"), line(9, "END_JOB")])
+    assert spent(summary()) == {"custom:d\xe9fi": 2, "other": 7}
+
+
 def test_unknown_fields_are_named():
     assert 'Ignored the fields "loss"' in imported([line(0, "START_STEP", 1, loss=2)])
 
@@ -234,6 +240,8 @@ _BAD = {
     b'{"time": 1, "event": "\\u001b[2J"}': "\\u001b",
     b'{"time": 1, "event": "END_JOB"': "not valid JSON",
     b'{"time": 1, "event": "END_JOB"} {}': "not valid JSON",
+    b'{"time": 1, "event": "EXIT", "details": {"signal": 15}}': '"signal" cannot be 15',
+    b'{"time": 1, "event": "EXIT", "metadata": {"a": ' + b"[" * 70 + b"]" * 70 + b"}}": "nesting",
     b"[1]": "not a JSON object",
     b'{"host": "\xe9"}': "not UTF-8",
     b'{"a": "' + b"x" * 2**20 + b'"}': "1 MiB",

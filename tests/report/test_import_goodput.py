@@ -4,8 +4,9 @@ import json
 from datetime import datetime, timezone
 
 import pytest
-from ml_goodput_measurement.src.goodput import GoodputCalculator, GoodputRecorder
+from ml_goodput_measurement.src.goodput import GoodputRecorder
 
+from tests.peers.goodput_log import MemoryLog, percentages
 from tests.report.histories import T0, imported, summary
 
 
@@ -13,14 +14,7 @@ def at(seconds):
     return datetime.fromtimestamp(T0 + seconds, timezone.utc)
 
 
-class Log:
-    def __init__(self):
-        self.entries = []
-        self.write_cloud_logging_entry = self.entries.append
-
-    def read_new_entries(self, *args, **options):
-        return self.entries, (at(0), "0"), []
-
+class Log(MemoryLog):
     def saved(self):
         """As `gcloud logging read --format=json` prints it: indented, and the newest first."""
         wrapped = [
@@ -56,7 +50,7 @@ def record(log, job="job", announce_restart=True):
                 now += 5
             if step == 70:
                 recorder.record_custom_badput_event_start_time(at(now), "sdc_check")
-                recorder.record_custom_badput_event_end_time(at(now := now + 6), "sdc_check")
+                recorder.record_custom_badput_event_end_time(at(now := now + 6), "SDC_check")
     recorder.record_checkpoint_restore_stats(
         step=39,
         directory="gs://bucket",
@@ -94,7 +88,7 @@ def test_a_saved_log_gives_the_breakdown(announce_restart):
 def test_the_library_computes_the_same_goodput_from_its_log():
     record(log := Log())
     imported(log.saved())
-    theirs, _, _ = GoodputCalculator("job", "goodput", cloud_logger=log).get_job_goodput()
+    theirs, _ = percentages(log)
     assert summary()["goodput"] * 100 == pytest.approx(theirs, abs=0.01)
 
 
