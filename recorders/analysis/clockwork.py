@@ -197,6 +197,8 @@ class Clockwork:
             if state.stepping and self._step.own:
                 self._finish_step(start)
             self._abandon(start, still_open=False)
+            if self.attempt.first_step_start and not self.attempt.first_step_end:
+                self.attempt.first_step_end = self.mark(start)
             state.gap_start = start if state.gap_start is None else state.gap_start
             state.irregular, self._top = True, self._other
             self.advance(time)

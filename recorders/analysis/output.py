@@ -34,12 +34,12 @@ def price_per_second(account: Account, rates: Rates) -> float | None:
 
 
 def accelerator_hours(shares: Sequence[Share], category: str | None = None) -> float:
-    return sum(
-        accelerators(share.account, share.rates) * amount / 3600e9
-        for share in shares
-        for name, amount in share.nanoseconds.items()
-        if category in (None, name)
-    )
+    hours = 0.0
+    for share in shares:
+        # Integers first: a sum of floats would depend on the order of the categories.
+        spent = sum(x for name, x in share.nanoseconds.items() if category in (None, name))
+        hours += accelerators(share.account, share.rates) * spent / 3600e9
+    return hours
 
 
 def _capacity(shares: Sequence[Share], category: str | None) -> float:

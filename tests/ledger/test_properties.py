@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from recorders import records
@@ -164,6 +164,7 @@ def test_no_second_is_on_two_bills_and_none_is_productive(processes):
 
 @quick
 @given(garbage(), st.randoms(use_true_random=True))
+@example(mess(5_124_654_614_244_139_630_329_856, [42]), random.Random(0))  # A gap in a first step.
 def test_chunks_seals_rollups_and_order_of_reading_change_nothing(processes, dice):
     plain = [timeline(process) for process in processes]
     sealed, rollups = zip(*(sealed_at_random(p, dice) for p in processes), strict=True)
