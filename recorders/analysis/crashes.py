@@ -155,7 +155,7 @@ def _ends_the_rest(dead: Sequence[_Dead]) -> bool:
 def _complete(member: Member) -> bool:
     """Whether its last events are known, rather than left in a ring on another host."""
     timeline = member.account.timeline
-    return not member.drain or bool(member.account.state.end) or getattr(timeline, "salvaged", True)
+    return not member.drain or bool(member.account.state.end) or timeline.salvaged
 
 
 def _moved(member: Member) -> int:

@@ -40,7 +40,9 @@ def find_hangs(members: Sequence[Member]) -> tuple[list[Finding], set[Member]]:
                 findings.append(describe(episode, seen, culprits, roles=roles, alone=alone))
             if not episode.over and not crashed:
                 explained.update(sighting.member for sighting in seen)
-    return findings, explained
+    # Ranks that gave up on one culprit at different times make episodes with the same id.
+    findings.sort(key=lambda finding: (finding.ongoing, finding.seconds))
+    return list({finding.id: finding for finding in findings}.values()), explained
 
 
 def _episodes(world: Sequence[Member], *, alone: bool) -> list[Episode]:
@@ -78,7 +80,7 @@ def _froze(member: Member) -> bool:
 
 
 def _sightings(episode: Episode, world: Sequence[Member]) -> list[Sighting]:
-    """Empty if a rank was in a long phase that explains why the others waited."""
+    """Empty if a wait that is over was for a rank in a long phase, or for one that had died."""
     middle = (episode.start + episode.end) // 2
     began = min(member.start for member in episode.stalled)
     keys = {member.key for member in episode.stalled}
@@ -103,6 +105,8 @@ def _sightings(episode: Episode, world: Sequence[Member]) -> list[Sighting]:
             if found and found.allowed:
                 others = [*(other for other in others if other.member is not member), found]
     elif any(stall and stall.suspect.label == STEP for stall in episode.stalled.values()):
+        if any(m.account.ended_badly and m.sign <= middle for m in rest):
+            return []
         first = next(stall for stall in episode.stalled.values() if stall)
         for member in rest[:_SEARCHED]:
             if found := sight_between(member, episode.start, episode.end, first.suspect.step):
@@ -184,6 +188,8 @@ def _is_no_hang(
         )
     if episode.over:
         return False
+    if episode.ongoing and any(_lags(episode, sighting) for sighting in seen):
+        return True
     deaths = [sighting.member.death for sighting in seen]
     if any(death and death.kind in ("timeout", "aborted") for death in deaths):
         return False
@@ -192,12 +198,18 @@ def _is_no_hang(
     return waiting and not stuck and any(s.allowed or _compiling(s) for s in seen)
 
 
+def _lags(episode: Episode, sighting: Sighting) -> bool:
+    """Whether its journal has yet to reach the stall's start, so that it only looks behind."""
+    member = sighting.member
+    running = member.account.outcome == "running" and not sighting.frozen
+    return running and bool(member.drain) and member.sign < episode.start and not sighting.stall
+
+
 def _compiling(sighting: Sighting) -> bool:
-    """Whether its Python stands still in a phase that may take this long."""
+    """Whether it lives, if only in native code, in a phase that may take this long."""
     member = sighting.member
     alive = member.account.outcome == "running" and not member.account.timeline.stopped
-    held = alive and bool(frozen_stacks(member.account))
-    return held and not sighting.stall and sighting.label not in (STEP, OTHER, "data_loading")
+    return alive and not sighting.stall and sighting.label not in (STEP, OTHER, "data_loading")
 
 
 def _crashed(episode: Episode, culprit: Sighting, seen: Sequence[Sighting]) -> bool:

@@ -1,9 +1,15 @@
 """Whom the others waited for, in scripted histories. The stall limit is 60 s."""
 
+import dataclasses
+import json
+import random
+
 import pytest
 
 from recorders import Event
-from tests.diagnosis.histories import TIMED_OUT, Rank, but, job, live, only, summary
+from recorders.analysis.heat import heat_map
+from tests.diagnosis.histories import LOST, TIMED_OUT, Rank, but, job, live, only, summary
+from tests.diagnosis.simulation import ranks_of
 
 
 def pinned(finding):
@@ -72,6 +78,16 @@ def test_a_rank_with_no_heartbeats_is_the_cause_even_in_sync(where):
     assert pinned(only(ranks)) == ("hang", 3, where, False)
 
 
+def test_a_rank_whose_upload_is_late_is_not_taken_for_the_one_behind():
+    ranks = running(stuck_loader(70))
+    ranks[3] = running([Rank(3, 4).steps(7)])[0]
+    for rank in ranks:
+        rank.header = dataclasses.replace(rank.header, silence_seconds=152)
+    assert not summary(ranks).findings
+    ranks[3].steps(7, 10).into(10, "sync").wait(50)
+    assert only(ranks).rank == 1
+
+
 def test_a_suspended_rank_is_called_that():
     ranks = running([rank.into(10, "sync") for rank in job()])
     ranks[2].stopped, ranks[2].now = True, ranks[2].now + 100
@@ -92,6 +108,22 @@ def test_waiting_for_a_dead_rank_is_a_hang_only_while_it_lasts():
     for rank in but(ranks, 3):
         rank.raises(TIMED_OUT, "sync")
     assert pinned(only(ranks)) == ("crash", 3, "forward", False)
+
+
+def test_ranks_that_give_up_quietly_on_a_dead_one_add_no_finding():
+    ranks = job(imported=True)
+    ranks[1].into(10, "data_loading")
+    for rank in but(ranks, 1):
+        rank.into(10, "sync").wait(600).end()
+    assert pinned(only(ranks)) == ("crash", 1, "data_loading", False)
+
+
+def test_a_compile_that_holds_the_gil_raises_no_alarm():
+    leader, *others = ranks = running(job())
+    leader.enter("compilation").now += 100
+    for rank in others:
+        rank.into(10, "sync").wait(100)
+    assert not summary(ranks).findings
 
 
 def test_a_rank_that_is_steps_behind_is_the_cause_with_no_sections():
@@ -196,3 +228,39 @@ def test_ranks_that_stall_at_start_up_are_waiting_for_the_one_that_never_came():
     finding = only(running(ranks))
     assert (finding.rank, finding.ongoing) == (3, True)
     assert finding.message.endswith("Not reported yet: rank 3.")
+
+
+def test_senseless_histories_give_sound_findings():
+    names = ["data_loading", "checkpoint_save", "forward", "sync"]
+    for seed in range(300):
+        rng, ranks = random.Random(seed), []
+        for _ in range(rng.randint(1, 7)):
+            rank = Rank(
+                rng.randrange(4),
+                rng.choice([1, 4, 4]),
+                start=rng.choice([0, 0, 50, 3000]),
+                skew=rng.choice([0, 0, 70, -4000]),
+                imported=rng.random() < 0.7,
+                role=rng.choice(["trainer", "trainer", "actor"]),
+                launchers=rng.choice([(), ("torchrun",)]),
+            ).steps(rng.choice([0, 7, 30]))
+            for _ in range(rng.randint(0, 8)):
+                name, step = rng.choice(names), rng.randrange(40)
+                method, *arguments = rng.choice(
+                    [
+                        *((rank.enter, name), (rank.leave, name), (rank.step, step), (rank.end,)),
+                        (rank.wait, rng.choice([0.1, 70, 70, 200])),
+                        (rank.add, rng.choice([Event.START_JOB, Event.STALL, Event.START_CALL])),
+                        (rank.raises, rng.choice([TIMED_OUT, LOST, "boom"]), name),
+                    ]
+                )
+                method(*arguments)
+            rank.running, rank.stopped, rank.salvaged = (rng.random() < 0.3 for _ in range(3))
+            rank.stacks = rng.choice(["", "", "Timeout (0:01:15)!\n", "Timeout (nan:inf)"])
+            ranks.append(rank)
+        found = summary(ranks)
+        assert len({f.id for f in found.findings}) == len(found.findings), seed
+        assert all(f.seconds >= 0 and "step None" not in f.message for f in found.findings), seed
+        assert not any(f.ongoing for f in found.findings) or any(r.running for r in ranks), seed
+        json.dumps(found.to_dict(), allow_nan=False)
+        heat_map(ranks_of([rank.timeline() for rank in ranks]))

@@ -1,12 +1,14 @@
 """`recorders watch`, beside real jobs."""
 
 import contextlib
+import http.server
 import io
 import json
 import os
 import pty
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,30 @@ def test_it_feeds_recorders_the_leaders_entries_and_its_death():
     assert [update["final"] for update in updates()] == [False] * (len(updates()) - 1) + [True]
     steps = [step for update in updates() for step in update["steps"] if step < 100_000]
     assert steps == list(range(Run("runs/r").refresh().summary().attempts[0].last_step + 1))
+
+
+def test_a_webhook_gets_the_rank_at_fault_once():
+    posts = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    ranks = histories.job()
+    ranks[3].into(10, "forward").raises("boom", "forward")
+    for rank in ranks[:3]:
+        rank.into(10, "sync").raises(histories.LOST, "sync")
+    histories.write(ranks, "runs/r")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"url=http://127.0.0.1:{server.server_port}/"
+        for _ in range(2):
+            options = ("--once", "--recorder-type=webhook", "--recorder-spec", url)
+            assert cli("watch", "runs/r", *options, env={"no_proxy": "*"}).returncode == 0
+        server.shutdown()
+    assert [post["finding"]["rank"] for post in posts] == [3]
 
 
 def test_a_probe_does_not_feed_the_jobs_own_recorders():
