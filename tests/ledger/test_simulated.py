@@ -1,6 +1,7 @@
 """The ledger against histories whose breakdown is known by construction."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 
@@ -51,10 +52,12 @@ def assert_true(summary, history, scenario):
 
     # The ledger estimates typical times from samples, and cannot know a host's skew.
     slack = 1e-6 + 2 * scenario.skew + 25 * scenario.noise
-    assert [(i.kind, i.attempt, i.redone_steps) for i in summary.incidents] == [
-        (b.kind, b.attempt, b.redone_steps) for b in history.bills
-    ]
-    for incident, true in zip(summary.incidents, history.bills, strict=True):
+    # A rollback begins before a stall in its restore, and the simulator notes it after.
+    incidents = sorted(summary.incidents, key=attrgetter("kind"))
+    bills = sorted(history.bills, key=attrgetter("kind"))
+    facts = attrgetter("kind", "attempt", "redone_steps")
+    assert list(map(facts, incidents)) == list(map(facts, bills))
+    for incident, true in zip(incidents, bills, strict=True):
         parts = (true.notice, true.downtime, true.startup, true.restore, true.redone)
         assert bill(incident) == pytest.approx([part / 1e9 for part in parts], abs=slack)
 
