@@ -190,10 +190,16 @@ def _place(event: Event, restarts: bool) -> int:
 def attempts(table: Table, rows: Rows) -> list[Rows]:
     """Cuts rows that are in order wherever a process began."""
     cuts, begun = [0], False
+    # A process's heartbeat that says which one it `follows` can come before its START_JOB.
+    herald = None
     for index, row in enumerate(rows):
         event = table.shape(row).event
         if begun and (event is Event.START_JOB or event is Event.LAUNCH):
-            cuts.append(index)
+            cuts.append(index if herald is None else herald)
             begun = False
+        if event is not Event.HEARTBEAT:
+            herald = None
+        elif "follows" in table.details.get(row, ()):
+            herald = index
         begun = begun or event is Event.START_STEP or event is Event.START_JOB
     return [rows[low:high] for low, high in itertools.pairwise([*cuts, len(rows)]) if high > low]

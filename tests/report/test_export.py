@@ -16,9 +16,9 @@ from recorders import Entry, Event, Job
 from recorders.analysis.timeline import Header
 from recorders.journal.store import open_store
 from recorders.journal.writer import write_journal
-from tests.core.test_object_storage import server, store  # noqa: F401
 from tests.ledger.simulator import Scenario, simulate
 from tests.report.histories import NASTY, T0, imported, invoke, line, restarted, steps, summary
+from tests.storage.test_object_storage import server, store  # noqa: F401
 from tests.support import ROOT, python
 
 _JOB = """
@@ -73,6 +73,12 @@ def strict(text):
     return json.loads(text, parse_constant=pytest.fail)
 
 
+def bare(data):
+    """An export's lines without what names their process and order."""
+    public = ("time", "event", "step", "name", "rank", "thread", "details")
+    return [{k: v for k, v in strict(text).items() if k in public} for text in data.splitlines()]
+
+
 def test_export_then_import_changes_nothing(real_run):
     original, data = summary(real_run), exported(real_run)
     assert original["findings"] and original["counters"] and original["cost"]
@@ -92,9 +98,7 @@ def test_an_export_adds_nothing_to_its_own_run_even_without_its_bookkeeping(real
     shutil.copytree(real_run, "runs/job")
     data = exported("runs/job")
     assert "Imported 0 events" in imported(data)
-    public = ("time", "event", "step", "name", "rank", "details")
-    bare = [{k: v for k, v in strict(text).items() if k in public} for text in data.splitlines()]
-    assert "Imported 0 events" in imported(bare)
+    assert "Imported 0 events" in imported(bare(data))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -142,7 +146,11 @@ def test_a_simulated_history_survives_export_and_import(seed):
     scenario = Scenario(steps=1000, between_failures=300, hangs=0.3, stalls=0.002, noise=0.1)
     simulate(scenario, seed).write("runs/original")
     imported(exported("runs/original"))
-    assert summary() == summary("runs/original")
+    original = summary("runs/original")
+    assert summary() == original
+    lines = bare(exported("runs/original"))
+    imported(random.Random(seed).sample(lines, len(lines)), "runs/bare")
+    assert summary("runs/bare")["seconds"] == pytest.approx(original["seconds"], abs=0.001)
 
 
 def test_every_command_takes_a_bucket(store):  # noqa: F811

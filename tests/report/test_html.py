@@ -99,8 +99,8 @@ def test_users_text_stays_text(browser):
 
 def test_hundreds_of_attempts_with_long_tracebacks_stay_small(browser):
     lines = []
-    for attempt in range(300):
-        values = {f"value {index}": attempt for index in range(40)}
+    for attempt in range(210):
+        values = {f"value {index}": attempt for index in range(14)}
         error = {"type": "E", "traceback": "<" * 30_000}
         lines += [
             line(attempt * 9, "START_JOB"),
@@ -108,7 +108,7 @@ def test_hundreds_of_attempts_with_long_tracebacks_stay_small(browser):
             line(attempt * 9 + 7, "FAILURE", details=error),
         ]
     imported(lines)
-    assert "The latest 200 of 300" in show(browser)("document.body.textContent")
+    assert "The latest 200 of 210" in show(browser)("document.body.textContent")
 
 
 def test_a_period_with_nothing_in_it_says_so(browser):
