@@ -43,7 +43,10 @@ class Process:
         return self.reader.timeline
 
     def warnings(self) -> list[str]:
-        return self.reader.damage(over=self.timeline.now is None)
+        # A notebook's process lives on after its job.
+        attempts = self.timeline.state.attempts
+        ended = bool(attempts and attempts[-1].end)
+        return self.reader.damage(over=ended or self.timeline.now is None)
 
     def look_at(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """Takes the sizes of all its files, and returns those of the ones that hold records."""

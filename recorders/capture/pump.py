@@ -81,7 +81,7 @@ class Pump:
         self._news: object = None
         #: Taken from the ring and not yet digested.
         self._backlog: deque[Batch] = deque()
-        self._draining = False
+        self._summarizing, self._latest = False, blank_summary(header.job)
         self._deadline: float | None = None
         self._stopped_ns = 0
         self.thread = threading.Thread(target=self._serve, name=THREAD_PREFIX + "pump", daemon=True)
@@ -93,9 +93,16 @@ class Pump:
     def summary(self) -> Summary:
         """Of everything recorded so far."""
         with self._lock:
-            self._note_status()
-            self._drain()
-            return self._summary()
+            if self._summarizing:
+                return self._latest  # A signal handler has interrupted this very method.
+            try:
+                self._summarizing = True
+                self._note_status()
+                self._drain()
+                self._latest = self._summary()
+            finally:
+                self._summarizing = False
+            return self._latest
 
     def stepped_since(self, monotonic_ns: int) -> bool:
         if self._lock.acquire(timeout=1):
@@ -180,15 +187,6 @@ class Pump:
 
     def _drain(self, between: Callable[[], object] = lambda: None) -> bool:
         """Says whether it got everything. In a burst that does not end, it stops after a while."""
-        if self._draining:
-            return False  # A signal handler has interrupted a drain, and asks for a summary.
-        try:
-            self._draining = True
-            return self._drain_all(between)
-        finally:
-            self._draining = False
-
-    def _drain_all(self, between: Callable[[], object]) -> bool:
         backlog, limit = self._backlog, time.monotonic() + self._config.drain_seconds
         while True:
             more = True

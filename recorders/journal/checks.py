@@ -138,12 +138,20 @@ def state(found: State, sealed: Rollup) -> None:
     rows = found.labels[STEP].count
     _require(rows == sealed.mark.rows, "state")
     _require(all(len(b) == 3 and b[0] > 0 for b in found.histogram.values()), "histogram")
-    reached = (0, 0)
+    spans = [*found.fixed, *(span for spans in found.open_phases.values() for span in spans)]
+    amounts = [span.own for span in spans] + [label.total for label in found.labels.values()]
+    _require(min(amounts) >= 0 and (found.attempts or not sum(amounts)), "totals")
+    reached, origin = (0, 0), found.attempts[0].start.time if found.attempts else found.last
+    _require(sum(amounts) == found.last - origin, "totals")
     for attempt in found.attempts:
         _require(attempt.end is not None or attempt is found.attempts[-1], "attempt")
         _require((attempt.end is None) == (attempt.position is None), "attempt")
         _require(bool(attempt.stretches) == (attempt.first_step is not None), "attempt")
         _require(all(len(amount) == 2 for amount in attempt.amounts.values()), "amounts")
+        _require(all(suspect.label in found.labels for suspect in attempt.suspects), "stall")
+        for mark in filter(None, (attempt.start, attempt.end)):
+            totals = mark.totals.values()
+            _require(min(totals, default=0) >= 0 and sum(totals) == mark.time - origin, "totals")
         places = [
             (attempt.start.time, attempt.start.rows),
             *((stretch.time, stretch.row) for stretch in attempt.stretches),
