@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import queue
 import threading
 import time
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from collections.abc import Mapping
 from recorders.analysis.timeline import Header
 from recorders.base import Recorder
 from recorders.capture import host, salvage, wrapper
+from recorders.capture.bell import Bell
 from recorders.capture.history import History
 from recorders.capture.intake import Intake
 from recorders.capture.pump import Pump
@@ -51,8 +51,8 @@ class Capture:
         ring = self._new_ring(location)
         wrapper.register(header, run_dir)
 
-        wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.intake = Intake(ring, wakes.put)
+        bell = Bell()
+        self.intake = Intake(ring, bell.ring)
         counts = self.intake.counts
         counts["memory_ring"] += not self._file
         self.dumper = Dumper(
@@ -75,7 +75,7 @@ class Capture:
             for name, recorder in recorders.items()
         ]
         self.pump = Pump(
-            config, header, self.intake, wakes, scribe, history, workers, self.dumper, self.release
+            config, header, self.intake, bell, scribe, history, workers, self.dumper, self.release
         )
         values = threading.Thread(
             target=self.intake.late.serve, name=THREAD_PREFIX + "values", daemon=True

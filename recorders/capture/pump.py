@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import logging
 import os
-import queue
 import threading
 import time
 from collections import deque
@@ -17,6 +16,7 @@ from recorders.analysis import problems
 from recorders.analysis.summary import Summary
 from recorders.analysis.timeline import Header
 from recorders.capture import host
+from recorders.capture.bell import Bell
 from recorders.capture.history import History
 from recorders.capture.intake import Intake
 from recorders.capture.scribe import Scribe
@@ -53,7 +53,7 @@ class Pump:
         config: Config,
         header: Header,
         intake: Intake,
-        wakes: queue.SimpleQueue[None],
+        bell: Bell,
         scribe: Scribe,
         history: History,
         workers: Sequence[Worker],
@@ -61,7 +61,7 @@ class Pump:
         release: Callable[[bool], object],
     ) -> None:
         """Calls `release` last, with whether the journal has everything."""
-        self._config, self._intake, self._wakes = config, intake, wakes
+        self._config, self._intake, self._bell = config, intake, bell
         self._scribe, self._history, self._workers = scribe, history, workers
         self._dumper, self._release = dumper, release
         if workers:
@@ -88,7 +88,7 @@ class Pump:
 
     def stop(self, deadline: float) -> None:
         self._stopped_ns, self._deadline = time.monotonic_ns(), deadline
-        self._wakes.put(None)
+        self._bell.ring(None)
 
     def summary(self) -> Summary:
         """Of everything recorded so far."""
@@ -120,10 +120,7 @@ class Pump:
             now = time.monotonic()
             # One that fell due during the last tick must not wait a whole pause.
             waits = [max(w.due - now, 0.001) for w in self._workers if w.due]
-            with contextlib.suppress(queue.Empty):
-                self._wakes.get(timeout=min([pause, *waits]))
-                while True:
-                    self._wakes.get_nowait()
+            self._bell.wait(min([pause, *waits]))
             if self._deadline is None and not self._guarded(self._tick):
                 time.sleep(0.05)
         if self._watchdog.abort:

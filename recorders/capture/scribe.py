@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import queue
 import threading
 import time
 from collections import Counter, deque
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from itertools import accumulate, islice, takewhile
 
 from recorders.analysis.timeline import Header
+from recorders.capture.bell import Bell
 from recorders.capture.ring import Ring
 from recorders.capture.stacks import THREAD_PREFIX
 from recorders.capture.troubles import Troubles
@@ -54,7 +54,7 @@ class Scribe:
         #: Set when frames that introduced names may not have reached the file.
         self._names_missing = self._header_missing = False
         self._deadline: float | None = None
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._bell = Bell()
         self._troubles = Troubles(f"Writing the journal in {where}")
         #: Set after the first try at opening the file.
         self.tried = threading.Event()
@@ -74,11 +74,11 @@ class Scribe:
                 self._size -= len(self._backlog.popleft()[0]) + 100
                 self._names_missing = True
         if idle:
-            self._wake.put(None)
+            self._bell.ring(None)
 
     def finish(self, deadline: float) -> None:
         self._deadline = deadline
-        self._wake.put(None)
+        self._bell.ring(None)
 
     def _serve(self) -> None:
         while True:
@@ -90,8 +90,7 @@ class Scribe:
                 self._behind(None if written else self._reached)
             if deadline is not None:
                 break
-            with contextlib.suppress(queue.Empty):
-                self._wake.get(timeout=None if written else _RETRY_SECONDS)
+            self._bell.wait(None if written else _RETRY_SECONDS)
         try:
             if self._file:
                 self._file.close(deadline)

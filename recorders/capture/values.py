@@ -10,6 +10,7 @@ import time
 from collections import Counter, deque
 from typing import Any
 
+from recorders.capture.bell import Bell
 from recorders.records import LateValue
 
 #: The event's time, thread and step, and the value's name.
@@ -55,7 +56,7 @@ class LateValues:
         self._waiting: deque[tuple[_Key, Any, object]] = deque()
         self._read: deque[LateValue] = deque()
         self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._answered = Bell()
         self._busy = self._reading = self._met_cuda = False
 
     def add(self, key: _Key, value: Any) -> None:
@@ -79,7 +80,7 @@ class LateValues:
                     self._reading = True
                     self._read_one(*self._waiting.popleft())
             self._reading = False
-            self._answers.put(None)
+            self._answered.ring(None)
 
     def _read_one(self, key: _Key, value: Any, version: object) -> None:
         try:
@@ -123,7 +124,5 @@ class LateValues:
         return True
 
     def _wait(self, patience: float) -> None:
-        if self._busy:
-            with contextlib.suppress(queue.Empty):
-                self._answers.get(timeout=patience)
-                self._busy = False
+        if self._busy and self._answered.wait(patience):
+            self._busy = False
