@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from recorders.analysis import lineup
 from recorders.analysis.deaths import Death
 from recorders.analysis.histogram import median
 from recorders.analysis.lineup import GRACE, SECOND, Member
-from recorders.analysis.signs import SYNC
+from recorders.analysis.signs import SYNC, place
 from recorders.analysis.state import OTHER
 from recorders.analysis.summary import CUSTOM, Finding
 
@@ -35,29 +35,72 @@ class _Dead:
         return self.death.kind == "silent" or self.death.details.get("signal") == "SIGKILL"
 
 
-def find_crashes(members: Sequence[Member], hung: Collection[Member]) -> list[Finding]:
+def recognise_victims(members: Sequence[Member]) -> None:
+    """Marks as `peer` or `timeout` the errors that mean a lost rank but name no collective.
+
+    One rank's broken connection may be any server's. When most ranks have one, and some do not,
+    it is those that they lost.
+    """
+    for wave in _waves(members):
+        for world in {dead.member.world for dead in wave if dead.death.unanswered}:
+            lost = [
+                dead
+                for dead in wave
+                if dead.member.world == world
+                and (dead.death.unanswered or dead.death.kind in ("peer", "timeout"))
+            ]
+            job = lost[0].member.job
+            # Of two ranks, torchrun would have ended the other without a word either way.
+            pair = job.world_size == 2 and "torchrun" not in job.launchers
+            if len(lost) < job.world_size and (pair or 2 * len(lost) > job.world_size):
+                stuck = _outlived_the_wait(lost, members)
+                for dead in lost:
+                    if dead.death.unanswered:
+                        late = stuck and dead.death.out_of_patience
+                        dead.member.death = replace(dead.death, kind="timeout" if late else "peer")
+
+
+def _outlived_the_wait(lost: Sequence[_Dead], members: Sequence[Member]) -> bool:
+    """Whether a rank that they waited for was still alive well after they began to."""
+    first, gone = lost[0], {dead.member for dead in lost}
+    since = first.member.progress + _margin(lost)
+    return any(
+        member.world == first.member.world
+        and member not in gone
+        and member.start <= first.time
+        and member.sign > since
+        and not (member.death and member.death.kind == "own")
+        for member in members
+    )
+
+
+def find_crashes(members: Sequence[Member], hung: Mapping[Member, bool]) -> list[Finding]:
     """One finding for each group of ranks that went down together.
 
-    The end of those in `hung` is explained by a hang, unless one had a failure of its own.
+    `hung` has those whose end a hang explains, and whether each was waiting for its culprit.
+    One that was not may still have had a failure of its own.
     """
     roles = len({member.job.role for member in members}) > 1
     alone = len({member.key for member in members}) == 1
     findings = []
-    for wave in _waves([_Dead(member, member.death) for member in members if member.death]):
+    for wave in _waves(members):
         if any(dead.member in hung for dead in wave):
             # NCCL's watchdog ends a rank that waits too long with SIGABRT.
             wave = [
                 dead
                 for dead in wave
-                if dead.death.kind == "own" and dead.death.details.get("signal") != "SIGABRT"
+                if dead.death.kind == "own"
+                and dead.death.details.get("signal") != "SIGABRT"
+                and ("signal" in dead.death.details or not hung.get(dead.member))
             ]
         if wave:
             findings.append(_finding(wave, members, roles=roles, alone=alone))
     return findings
 
 
-def _waves(deaths: list[_Dead]) -> list[list[_Dead]]:
+def _waves(members: Sequence[Member]) -> list[list[_Dead]]:
     """A rank went down with an earlier one if it got no further, and ended before the restart."""
+    deaths = [_Dead(member, member.death) for member in members if member.death]
     waves: list[tuple[list[_Dead], set[tuple[str, int]]]] = []
     for dead in sorted(deaths, key=lambda dead: dead.time):
         for wave, keys in reversed(waves[-8:]):
@@ -120,15 +163,15 @@ def _first(wave: list[_Dead]) -> list[_Dead]:
 def _behind(early: list[_Dead]) -> list[_Dead]:
     """Those that stand where the first of them stopped."""
 
-    def place(dead: _Dead) -> tuple[int | None, str]:
+    def spot(dead: _Dead) -> tuple[int | None, str]:
         return dead.member.account.position.step, dead.death.phase
 
     def reach(dead: _Dead) -> tuple[int, bool, int]:
-        step, phase = place(dead)
+        step, phase = spot(dead)
         return -1 if step is None else step, phase == SYNC, _moved(dead.member)
 
-    last = place(min(early, key=reach))
-    return [dead for dead in early if place(dead) == last]
+    last = spot(min(early, key=reach))
+    return [dead for dead in early if spot(dead) == last]
 
 
 def _overdue(last: _Dead, early: list[_Dead]) -> bool:
@@ -183,7 +226,7 @@ def _finding(wave: list[_Dead], members: Sequence[Member], *, roles: bool, alone
     step = member.account.position.step
     details: dict[str, Any] = dict(death.details)
     if len(first) == 1:
-        where = lineup.place(step, death.phase, death.actor, death.endpoint)
+        where = place(step, death.phase, death.actor, death.endpoint)
         message = f"{lineup.subject([member.job], roles=roles)} {death.verb} {where}"
         message += f": {death.words.rstrip('.')}." if death.words else "."
         message += _comment(member, death, alone=alone)

@@ -25,6 +25,9 @@ _COLLECTIVE = re.compile(
     re.IGNORECASE,
 )
 _TIMEOUT = re.compile(r"timed? ?out|deadline.exceeded", re.IGNORECASE)
+_NO_ANSWER = re.compile(r"connection|EOFError|\bpeer\b", re.IGNORECASE)
+#: Phases that talk to storage, which can break a connection or time out by itself.
+_STORAGE = ("data_loading", "checkpoint_save", "checkpoint_restore")
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGSYS", "SIGTRAP")
 _SHOWN_CHARACTERS = 300
 _LISTED_CALLS = 20
@@ -48,6 +51,20 @@ class Death:
     actor: str | None = None
     endpoint: str | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def unanswered(self) -> bool:
+        """Whether its exception says that something did not answer, which may be another rank."""
+        if self.kind != "own" or "type" not in self.details or self.phase in _STORAGE:
+            return False
+        said = f"{self.details['type']} {self.words}"
+        return self.out_of_patience or bool(_NO_ANSWER.search(said) or _LOST_PEER.search(said))
+
+    @property
+    def out_of_patience(self) -> bool:
+        """A barrier of the standard library reports its timeout as being broken."""
+        said = f"{self.details.get('type')} {self.words}"
+        return bool(_TIMEOUT.search(said)) or "BrokenBarrier" in said
 
 
 def text_in(details: Mapping[str, Any], key: str) -> str | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from recorders.analysis.accounts import Books
-from recorders.analysis.crashes import find_crashes
+from recorders.analysis.crashes import find_crashes, recognise_victims
 from recorders.analysis.hangs import find_hangs
 from recorders.analysis.lineup import line_up
 from recorders.analysis.summary import Finding
@@ -19,6 +19,7 @@ def diagnose(
 ) -> tuple[list[Finding], list[str]]:
     """The findings in order of time, and sentences on what could not be told."""
     members = line_up(ranks, leader)
+    recognise_victims(members)
     findings, hung = find_hangs(members)
     findings += find_crashes(members, hung)
     notes: list[str] = []

@@ -8,7 +8,7 @@ from recorders.analysis import lineup
 from recorders.analysis.deaths import frozen_stacks, open_calls, stood_still
 from recorders.analysis.lineup import Member
 from recorders.analysis.sightings import Episode, Sighting
-from recorders.analysis.signs import SYNC
+from recorders.analysis.signs import SYNC, place
 from recorders.analysis.stack_groups import group_stacks
 from recorders.analysis.summary import Finding
 from recorders.text import duration
@@ -30,7 +30,7 @@ def describe(
         actor, endpoint, details = open_calls(member.account)
         if member.death and actor is None:
             actor, endpoint = member.death.actor, member.death.endpoint
-    where = lineup.place(shown.step, shown.phase, actor, endpoint)
+    where = place(shown.step, shown.phase, actor, endpoint)
     message = _headline(episode, named, bool(culprits), where, duration(seconds), roles=roles)
     if not culprits:
         details["suspects"] = {}
@@ -57,7 +57,8 @@ def describe(
         details["recovered"] = True
         message += " It recovered."
     elif not episode.ongoing and not timed_out:
-        message += _ending(member, "it" if len(named) == 1 and not others else "the job")
+        whole = len(named) > 1 or any(s.member.account.ended_badly for s in others)
+        message += _ending(member, "the job" if whole else _it(member, others, roles=roles))
     if groups := group_stacks({s.member: s.stacks for s in seen if s.stacks}):
         # The culprit's stack matters most, however few share it.
         groups.sort(key=lambda group: member not in group[0])
@@ -115,6 +116,10 @@ def _headline(
         why = "dead, suspended or cut off"
     gave = f"{has} given" if episode.ongoing else "gave"
     return f"{subject} {gave} no sign of life for {length} {where}: {why}."
+
+
+def _it(member: Member, others: list[Sighting], *, roles: bool) -> str:
+    return lineup.name_ranks([member.key], roles=roles) if others else "it"
 
 
 def _ending(member: Member, subject: str) -> str:

@@ -20,15 +20,15 @@ from recorders.analysis.summary import Finding
 _SEARCHED = 16
 
 
-def find_hangs(members: Sequence[Member]) -> tuple[list[Finding], set[Member]]:
-    """The findings, and the attempts whose end they explain."""
+def find_hangs(members: Sequence[Member]) -> tuple[list[Finding], dict[Member, bool]]:
+    """The findings, and the attempts whose end they explain: true for one that was only waiting."""
     roles = len({member.job.role for member in members}) > 1
     alone = len({member.key for member in members}) == 1
     by_world: defaultdict[int, list[Member]] = defaultdict(list)
     for member in members:
         by_world[member.world].append(member)
     findings: list[Finding] = []
-    explained: set[Member] = set()
+    explained: dict[Member, bool] = {}
     for world in by_world.values():
         for episode in _episodes(world, alone=alone):
             seen = _sightings(episode, world)
@@ -39,7 +39,8 @@ def find_hangs(members: Sequence[Member]) -> tuple[list[Finding], set[Member]]:
             if episode.ongoing or not crashed:
                 findings.append(describe(episode, seen, culprits, roles=roles, alone=alone))
             if not episode.over and not crashed:
-                explained.update(sighting.member for sighting in seen)
+                blamed = set(culprits or seen)
+                explained.update({s.member: s not in blamed and s.still_waiting for s in seen})
     # Ranks that gave up on one culprit at different times make episodes with the same id.
     findings.sort(key=lambda finding: (finding.ongoing, finding.seconds))
     return list({finding.id: finding for finding in findings}.values()), explained

@@ -11,7 +11,6 @@ from typing import Any
 from recorders.analysis.accounts import Account, Books
 from recorders.analysis.deaths import Death, death_of, last_sign
 from recorders.analysis.histogram import median
-from recorders.analysis.state import OTHER, STEP
 from recorders.job.model import Job
 from recorders.text import printable
 
@@ -172,20 +171,6 @@ def subject(jobs: Sequence[Job], *, roles: bool) -> str:
     return (f"The {names}" if roles else f"R{names[1:]}") + (
         f" on {printable(host)}" if host else ""
     )
-
-
-def place(step: int | None, phase: str, actor: str | None, endpoint: str | None) -> str:
-    """Such as `in data_loading at step 7`."""
-    if step is None:
-        where = "before its first step"
-        where = where if phase in (STEP, OTHER) else f"in {printable(phase)} {where}"
-    elif phase in (STEP, OTHER):
-        where = f"{'in' if phase == STEP else 'after'} step {step}"
-    else:
-        where = f"in {printable(phase)} at step {step}"
-    if actor is None and endpoint is None:
-        return where
-    return f"{where} (actor {printable(actor)}, endpoint {printable(endpoint)})"
 
 
 def listing(members: Iterable[Member]) -> dict[str, Any]:

@@ -66,6 +66,11 @@ class Sighting:
         return self.phase in (SYNC, STEP)
 
     @property
+    def still_waiting(self) -> bool:
+        """Whether it never got out of what may be a wait for other ranks."""
+        return self.may_wait and self.stall is not None and not self.stall.recovered
+
+    @property
     def gave_up(self) -> bool:
         """Whether it ended with an error that says that it was waiting for another rank."""
         death, recovered = self.member.death, self.stall and self.stall.recovered

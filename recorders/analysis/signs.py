@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from recorders.analysis import stalls
 from recorders.analysis.rules import Limits
-from recorders.analysis.state import STEP
+from recorders.analysis.state import OTHER, STEP
 from recorders.job.model import Job
+from recorders.text import printable
 
 #: The section that means waiting for other ranks.
 SYNC = "sync"
@@ -19,3 +20,17 @@ def may_wait_for_leader(job: Job, limits: Limits, phase: str, own: int) -> bool:
     """Whether a rank that sees no other should keep calm: the leader may be saving a checkpoint."""
     longest = stalls.limit(limits, "checkpoint_save", [], first_step=False)
     return not job.leader and job.world_size > 1 and phase in (SYNC, STEP) and own <= longest
+
+
+def place(step: int | None, phase: str, actor: str | None, endpoint: str | None) -> str:
+    """Such as `in data_loading at step 7`."""
+    if step is None:
+        where = "before its first step"
+        where = where if phase in (STEP, OTHER) else f"in {printable(phase)} {where}"
+    elif phase in (STEP, OTHER):
+        where = f"{'in' if phase == STEP else 'after'} step {step}"
+    else:
+        where = f"in {printable(phase)} at step {step}"
+    if actor is None and endpoint is None:
+        return where
+    return f"{where} (actor {printable(actor)}, endpoint {printable(endpoint)})"

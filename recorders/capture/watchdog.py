@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from recorders.analysis import stalls
-from recorders.analysis.signs import ABORTED, may_wait_for_leader
+from recorders.analysis.signs import ABORTED, may_wait_for_leader, place
 from recorders.analysis.state import Suspect
 from recorders.analysis.timeline import Timeline
 from recorders.capture.intake import Intake
@@ -97,12 +97,11 @@ class Watchdog:
             return
         self._warned = True
         _log.warning(
-            "Rank %d on %s has stalled: %s in %s%s.%s",
+            "Rank %d on %s has stalled: %s %s.%s",
             job.rank,
             printable(job.host),
             duration(stall.own / 1e9),
-            printable(phase),
-            "" if step is None else f" at step {step}",
+            place(step, phase, None, None),
             more,
         )
 

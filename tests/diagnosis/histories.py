@@ -80,7 +80,9 @@ class Rank:
         return self
 
     def raises(self, message, phase, kind="RuntimeError"):
-        self.leave(phase).add(Event.FAILURE, type=kind, message=message, phase=phase, fatal=True)
+        if phase != "step":
+            self.leave(phase)
+        self.add(Event.FAILURE, type=kind, message=message, phase=phase, fatal=True)
         return self.end()
 
     def end(self):

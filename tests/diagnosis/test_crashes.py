@@ -189,3 +189,38 @@ def test_slurms_word_reaches_the_attempt_the_incident_and_the_finding(monkeypatc
     assert [incident.cause for incident in found.incidents] == ["node failure"]
     assert found.findings[0].message.endswith("Slurm says: node failure.")
     assert found.warnings == ("Never reported: host n2.",)
+
+
+UNNAMED = [("ConnectionError", "gone"), ("EOFError", ""), ("BrokenBarrierError", "")]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(("kind", "message"), [*UNNAMED, ("TimeoutError", "timed out")])
+@pytest.mark.parametrize("raises", [False, True])
+def test_ranks_that_lose_a_peer_over_plain_sockets_are_not_blamed(size, kind, message, raises):
+    ranks = job(size, marks=False)
+    ranks[1].into(10, "forward")
+    if raises:
+        # Its sockets close as the exception unwinds, so its peers speak first.
+        ranks[1].wait(0.2).raises("the loss is NaN", "step", "ValueError")
+    for rank in but(ranks, 1):
+        rank.into(10, "forward").wait(0.1).raises(message, "step", kind)
+    assert pinned(only(ranks)) == ("crash", 1, "n0", "step", 10)
+
+
+@pytest.mark.parametrize(("size", "failing"), [(2, 1), (4, 1), (4, 2), (4, 4)])
+def test_a_broken_connection_in_few_ranks_or_in_all_is_their_own_failure(size, failing):
+    ranks = job(size, marks=False, launchers=("torchrun",))
+    for number, rank in enumerate(ranks):
+        rank.into(10, "forward")
+        if number < failing:
+            rank.wait(0.1 + number / 100).raises("the reward server", "step", "ConnectionError")
+    finding = only(ranks)
+    assert (finding.rank, finding.details["type"]) == (0, "ConnectionError")
+
+
+def test_a_broken_barrier_is_blamed_on_the_rank_that_never_came():
+    ranks = but(job(steps=0), 2)
+    for rank in ranks:
+        rank.into(0, "sync").wait(5).raises("", "sync", "BrokenBarrierError")
+    assert only(ranks).rank == 2

@@ -264,3 +264,32 @@ def test_senseless_histories_give_sound_findings():
         assert not any(f.ongoing for f in found.findings) or any(r.running for r in ranks), seed
         json.dumps(found.to_dict(), allow_nan=False)
         heat_map(ranks_of([rank.timeline() for rank in ranks]))
+
+
+@pytest.mark.parametrize("marks", [False, True])
+def test_whatever_the_waiting_ranks_raise_in_the_end_is_no_crash(marks):
+    ranks = job(marks=marks)
+    ranks[2].into(10, "data_loading").wait(310)
+    for rank in but(ranks, 2):
+        rank.into(10, "sync").wait(300).raises("I give up", "sync" if marks else "step")
+    finding = only(ranks)
+    assert (finding.kind, finding.rank, finding.phase) == ("hang", 2, "data_loading")
+
+
+def test_the_job_is_not_said_to_be_killed_when_only_the_stuck_rank_was():
+    ranks = job()
+    ranks[2].into(10, "data_loading").wait(310)
+    for rank in but(ranks, 2):
+        rank.into(10, "sync").wait(300).end()
+    assert only(ranks).message.endswith("Then rank 2 was killed.")
+
+
+@pytest.mark.parametrize("kind", ["TimeoutError", "BrokenBarrierError"])
+@pytest.mark.parametrize(("lives", "expected"), [(0, "crash"), (30, "hang")])
+def test_a_plain_timeout_before_the_stall_limit_blames_the_rank_waited_for(kind, lives, expected):
+    ranks = job(marks=False)
+    ranks[2].into(10, "data_loading").wait(lives)
+    for rank in but(ranks, 2):
+        rank.into(10, "sync").wait(20).raises("", "step", kind)
+    finding = only(ranks)
+    assert (finding.kind, finding.rank, finding.phase) == (expected, 2, "data_loading")
