@@ -1,6 +1,6 @@
 """Turns what people type into the type that a config key or a recorder's option is declared with.
 
-No message here shows a value, because a value may be a secret.
+A value may be a secret, so no message shows text unless the caller asks for it.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ _COLLECTIONS: dict[Any, type] = {
     frozenset: frozenset,
 }
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
+#: Too short for a token, and not a `key=value` that a missing comma joined on.
+_SHORT_WORD = re.compile(r"""[\w .,%$"'+-]{0,12}""")
 _WORDS = {str: "text", int: "an integer", float: "a number", bool: "true or false"}
 
 
@@ -47,11 +49,12 @@ class WrittenFloat(float):
         return number
 
 
-def convert(value: Any, annotation: Any, name: str) -> Any:
+def convert(value: Any, annotation: Any, name: str, *, show: bool = False) -> Any:
     """Returns the value as the annotated type; a type unknown here takes any value as it is.
 
     Raises:
-        WrongTypeError: Names `name`, the type wanted and the type given.
+        WrongTypeError: Names `name`, the type wanted and the type given. With `show`, it also
+            quotes a short word that was given for a number or a truth value.
     """
     try:
         return _convert(value, annotation, name)
@@ -60,16 +63,27 @@ def convert(value: Any, annotation: Any, name: str) -> Any:
     except (TypeError, ValueError, OverflowError):
         raise WrongTypeError(
             f"{printable(name)} must be {describe(annotation)}, "
-            f"but it is {_given(value)}. Correct the value."
+            f"but it is {_given(value, show and _is_plain(annotation))}. Correct the value."
         ) from None
 
 
-def _given(value: Any) -> str:
+def _given(value: Any, show: bool) -> str:
     if isinstance(value, str):
-        return "text that does not read as one"
-    if isinstance(value, float):
-        return "NaN" if math.isnan(value) else "of type float"
+        harmless = show and _SHORT_WORD.fullmatch(value)
+        return repr(value) if harmless else "text that does not read as one"
+    if isinstance(value, float) and math.isnan(value):
+        return "NaN"
+    if isinstance(value, bool | float):
+        return f"the {'bool' if isinstance(value, bool) else 'float'} {value}"
     return "None" if value is None else f"of type {type(value).__name__}"
+
+
+def _is_plain(annotation: Any) -> bool:
+    """Whether this type is a number or a truth value, which no secret is."""
+    kind, arguments = _split(annotation)
+    if kind is Union:
+        return all(map(_is_plain, arguments))
+    return kind in (int, float, bool, type(None))
 
 
 def describe(annotation: Any) -> str:

@@ -110,7 +110,7 @@ def _gather(config: Any, keys: Mapping[str, Any], environ: Mapping[str, str]) ->
         strong.append(_from_object(config))
     elif config is not None:
         raise ConfigError(
-            f"A {type(config).__name__} is not a config. Give keywords, a mapping, absl flags, "
+            f"This {type(config).__name__} is not a config. Give keywords, a mapping, absl flags, "
             "a file's path, or an object with a recorder_type attribute."
         )
     if path := environ.get(f"{_PREFIX}CONFIG", "").strip():
@@ -137,6 +137,10 @@ def _from_object(config: Any) -> _Source:
     names = [name for name in getattr(config, "__dict__", ()) if not name.startswith("_")]
     _check_keys(origin, names, shared=True)
     values = {key: getattr(config, key, None) for key in key_types()}
+    for key in ("rank", "world_size"):
+        # Scripts after PyTorch's examples keep -1 here until they have read their launcher's.
+        if isinstance(values[key], int) and values[key] == -1:
+            values[key] = None
     # A trainer's method `run` is not a run's name.
     return origin, {key: value for key, value in values.items() if not callable(value)}
 
@@ -185,7 +189,7 @@ def _check_keys(
 
 def _read(key: str, value: Any) -> Any:
     """Converts and checks one key's value. Lists stay lists, for overlays to append to."""
-    value = convert(value, key_types()[key], key)
+    value = convert(value, key_types()[key], key, show=True)
     check_bounds(value, key)
     if key == "recorder_type":
         names = (name.strip() for item in value for name in item.split(","))

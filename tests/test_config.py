@@ -233,3 +233,26 @@ def test_the_docs_list_every_key():
     page = (ROOT / "docs/configuration.md").read_text()
     rows = "".join(re.findall(r"(?m)^\|[^|]+", page))
     assert [key for key in key_types() if f"`{key}`" not in rows] == []
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "shown"),
+    [
+        ("stall_after_seconds", "1m", "'1m'"),
+        ("handle_sigterm", "maybe", "'maybe'"),
+        ("rank", 1.5, "the float 1.5"),
+        ("rank", "3 token=abc", "text that does not read as one"),
+        ("rank", "sk-0123456789abcdef", "text that does not read as one"),
+    ],
+)
+def test_a_wrong_value_is_named_unless_it_could_be_a_secret(key, value, shown):
+    with pytest.raises(ConfigError, match=f"{key} must be .*, but it is {shown}"):
+        load_config(None, {key: value}, {})
+
+
+def test_a_trainers_rank_of_minus_one_leaves_the_rank_to_the_launcher():
+    trainer = argparse.Namespace(recorder_type="log", rank=-1, world_size=-1)
+    config = load_config(trainer, {}, {})
+    assert (config.rank, config.world_size) == (None, None)
+    with pytest.raises(ConfigError, match="rank is -1"):
+        load_config(None, {"rank": -1}, {})
