@@ -146,10 +146,16 @@ def _most_telling(parts: list[Record]) -> Record:
 
 def _role(group: list[tuple[str, int | None, Record]]) -> Role:
     name, _, first = group[0]
-    replicas = tuple(
-        Replica(index, node.hostname, part.state, node.cpus, node.memory_mb, node.gpus)
+    hosts = [
+        (index, part.state, node)
         for _, replica, part in group
         for index, node in enumerate(part.nodes(), replica or 0)
+    ]
+    # The numbers in components' names run into each other if one of them has several hosts.
+    named = len({index for index, _, _ in hosts}) == len(hosts)
+    replicas = tuple(
+        Replica(index if named else place, n.hostname, state, n.cpus, n.memory_mb, n.gpus)
+        for place, (index, state, n) in enumerate(hosts)
     )
     state = _most_telling([part for _, _, part in group]).state
     return Role(name, _name(first), state, first.entrypoint, first.image, replicas)

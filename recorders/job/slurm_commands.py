@@ -9,7 +9,7 @@ import signal
 import subprocess
 from dataclasses import dataclass
 
-from recorders.job.slurm_json import Record, SlurmError, parse_jobs
+from recorders.job.slurm_json import UNKNOWN_JOB, Record, SlurmError, parse_jobs
 from recorders.text import printable
 
 _ADDRESS = re.compile(r"slurm://(?:[^/]*/)??([0-9]{1,10})(?:_([0-9]{1,10}|\*)|\+([0-9]{1,3}))?/?")
@@ -76,7 +76,7 @@ def ask(command: str, address: Address, timeout_seconds: float) -> list[Record]:
     status, output, errors = _run(
         [command, "--json", _OPTIONS[command], "-j", str(job)], timeout_seconds
     )
-    if status and not re.search(rb"(?i)invalid job id|nothing found", errors + output[-4096:]):
+    if status and not re.search(UNKNOWN_JOB.encode(), errors + output[-4096:]):
         cause = errors.decode(errors="replace").strip().rpartition("\n")[2][:200]
         raise SlurmError(f"{command} failed: {printable(cause) or f'exit status {status}'}")
     try:

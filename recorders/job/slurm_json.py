@@ -10,7 +10,10 @@ from typing import Any
 
 from recorders.errors import RecordersError
 from recorders.job.hostlist import expand_hosts
+from recorders.text import printable
 
+#: How Slurm says that it has no such job, which is an answer and no failure.
+UNKNOWN_JOB = r"(?i)invalid job id|nothing found"
 #: States in which the job has not ended, so that its end time is only a forecast.
 _ACTIVE_STATES = (
     *("CONFIGURING", "PENDING", "POWER_UP_NODE", "REQUEUE_FED", "REQUEUE_HOLD", "RESIZING"),
@@ -87,14 +90,19 @@ def parse_jobs(data: bytes) -> list[Record]:
     """Every job in the output of `squeue --json` or `sacct --json`, 22.05 and later.
 
     Raises:
-        SlurmError: It is not such output. The message never quotes it.
+        SlurmError: It is not such output, or has only an error. The message quotes no job.
     """
     try:
         # Plugins may print notices first, and job names may be in any encoding.
         text = data.decode(errors="replace")
-        jobs = json.JSONDecoder(strict=False).raw_decode(text, max(text.find("{"), 0))[0]["jobs"]
-    except (KeyError, RecursionError, TypeError, ValueError):
-        jobs = None
+        answer = json.JSONDecoder(strict=False).raw_decode(text, max(text.find("{"), 0))[0]
+    except (RecursionError, ValueError):
+        answer = None
+    jobs = answer.get("jobs") if isinstance(answer, dict) else None
+    for error in [] if jobs else _list(answer, "errors"):
+        cause = _text(error, "error", "description")
+        if cause and not re.search(UNKNOWN_JOB, f"{cause} {_text(error, 'description')}"):
+            raise SlurmError(printable(cause[:200]))
     if not isinstance(jobs, list):
         raise SlurmError("its output is not Slurm's JSON. Slurm 22.05 or later is needed")
     return [_record(job, job_id) for job in jobs if (job_id := _number(job, "job_id"))]

@@ -378,3 +378,28 @@ def test_any_output_is_read_or_refused(data):
             found = description(address, selected)
             json.dumps(found.to_dict(), allow_nan=False)
             assert all(value is None or value >= 0 for r in resources(found) for value in r[1:])
+
+
+def test_replicas_have_different_ids_when_numbered_components_have_several_hosts(slurm):
+    slurm(
+        [
+            queued(job_id=7 + n, name=f"trainer-{n}", hosts=hosts, het_job_id=7, het_job_offset=n)
+            for n, hosts in enumerate([("n1", "n2"), ("n3", "n4")])
+        ]
+    )
+    (role,) = describe("slurm://7").roles
+    assert [(r.id, r.hostname) for r in role.replicas] == list(enumerate(["n1", "n2", "n3", "n4"]))
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [
+        ("Unable to contact slurm controller", "squeue failed: Unable to contact slurm controller"),
+        ("Invalid job id specified", "squeue does not know it"),
+    ],
+)
+def test_an_error_inside_the_json_is_not_taken_for_an_unknown_job(slurm, error, said):
+    answer = json.dumps({"jobs": [], "errors": [{"error": error, "description": "load jobs"}]})
+    slurm(f"echo '{answer}'")
+    with pytest.raises(RecordersError, match=said):
+        describe("slurm://7")
