@@ -43,7 +43,22 @@ _MAX_OPEN = 256
 
 def in_order(table: Table, rows: Rows) -> Rows:
     """Drops the lines that are copies of others."""
-    return _Orderer(table, sorted(rows, key=table.times.__getitem__)).run()
+    result = array("I")
+    for own in _by_clock(table, sorted(rows, key=table.times.__getitem__)):
+        result.extend(_Orderer(table, own).run())
+    return result
+
+
+def _by_clock(table: Table, rows: Rows) -> list[Rows]:
+    """Each host's rows, if the lines show whose they are. Skew can make their attempts overlap."""
+    shapes = table.shapes(rows)
+    hosts = {shape.facts.host: array("I") for shape in shapes}
+    begun = {shape.facts.host for shape in shapes if shape.event is Event.START_JOB}
+    if len(hosts) < 2 or "" in hosts or hosts.keys() != begun:
+        return [rows]
+    for row in rows:
+        hosts[table.shape(row).facts.host].append(row)
+    return list(hosts.values())
 
 
 class _Orderer:
@@ -188,7 +203,11 @@ def _place(event: Event, restarts: bool) -> int:
 
 
 def attempts(table: Table, rows: Rows) -> list[Rows]:
-    """Cuts rows that are in order wherever a process began."""
+    """Cuts the rows that `in_order` gave wherever a process began."""
+    return [attempt for own in _by_clock(table, rows) for attempt in _cut(table, own)]
+
+
+def _cut(table: Table, rows: Rows) -> list[Rows]:
     cuts, begun = [0], False
     # A process's heartbeat that says which one it `follows` can come before its START_JOB.
     herald = None

@@ -236,7 +236,7 @@ class _Planner:
             for attempt in ordering.attempts(table, rows):
                 own = self._facts(attempt)
                 facts = _merged([own, usual])._replace(metadata=_merged([usual, own]).metadata)
-                seed = repr((rank, table.times[attempt[0]])).encode()
+                seed = repr((rank, table.times[attempt[0]], facts.host)).encode()
                 process = format.new_id(0, hashlib.sha256(seed).hexdigest()[:12])
                 header = self._header(rank, process, attempt, facts)
                 header = replace(header, birth=_SIZED if own.world_size else _COUNTED)

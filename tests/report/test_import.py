@@ -370,3 +370,31 @@ def test_any_file_is_refused_or_can_be_reported(tmp_path_factory, data):
     invoke("report", run_dir)
     for kind in ("jsonl", "trace"):
         invoke("export", run_dir, "--format", kind)
+
+
+@pytest.mark.parametrize("last", [120, 200])
+def test_attempts_on_hosts_whose_clocks_differ_are_not_shuffled_together(last):
+    # The second host is 60 s behind, so its attempt seems to begin before the first has died.
+    first = [line(0, "START_JOB", host="a"), *steps(0, 1, 100, host="a")]
+    second = [line(50, "START_JOB", host="b"), *steps(50, 81, last, host="b")]
+    second.append(line(last - 30, "END_JOB", host="b"))
+    imported(shuffled(first + second))
+    report = summary()
+    assert spent(report) == {"productive": last, "wasted_progress": 20}
+    attempts = [(a["host"], a["last_step"], a["outcome"]) for a in report["attempts"]]
+    assert attempts == [("a", 100, "killed"), ("b", last, "completed")]
+    (warning,) = report["warnings"]
+    assert "Clock skew" in warning
+
+    for part in (second, first, first + second):
+        imported(part, "parts/job")
+    assert summary("parts/job") == report
+
+
+def test_two_hosts_that_claim_one_rank_at_one_instant_both_keep_their_events():
+    lines = [line(0, "START_JOB", host=host) for host in "ab"]
+    lines += [*steps(0, 1, 3, host="a"), *steps(0, 11, 13, host="b")]
+    imported(lines)
+    assert len(events()) == len(lines)
+    assert "Imported 0 events" in imported(lines)
+    assert "two processes claimed one rank" in summary()["warnings"][0]
