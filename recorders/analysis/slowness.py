@@ -25,6 +25,8 @@ _STRETCH_DOUBT = 3.0
 #: Where ranks differ for good, the bar rises to this many deviations, up to a limit.
 _SPREADS, _MOST_RAISED = 3.3, 1.5
 _PEERS = 64
+#: An excess of this many bars, and twice the noise, needs only this many steps in a row.
+_GLARING_BARS, _GLARING_STEPS = 5, 16
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,7 @@ def slow_rows(values: Floats, bars: Floats) -> list[Slow]:
     np.nan_to_num(residuals, copy=False)
     # With few ranks, each is a large part of the median that it is compared with.
     few = ranks / (ranks - 1)
-    sample = residuals[:_PEERS]
-    noise = float(np.quantile(np.abs(np.diff(sample)), 0.6)) / 1.19
-    reach = max(1.5 * noise, 2 * bar / few)
+    reach = max(1.5 * _noise(residuals), 2 * bar / few)
     np.clip(residuals, -reach, reach, out=residuals)
     deviation = few * _long_run_deviation(residuals[:_PEERS]) + bar * 1e-3
 
@@ -81,6 +81,29 @@ def slow_rows(values: Floats, bars: Floats) -> list[Slow]:
         if slow := stretch or whole:
             found.append(slow)
     return found
+
+
+def glaring_rows(values: Floats, bars: Floats) -> list[Slow]:
+    """The rows that are far slower in every step of a stretch, though it is too short for a test.
+
+    Each has its longest such stretch. In a table shorter than one, it must be the whole row.
+    """
+    excess = _above_median(values)
+    least = min(_GLARING_STEPS, values.shape[1])
+    limits = np.maximum(_GLARING_BARS * bars, 2 * _noise(np.nan_to_num(excess[:_PEERS])))
+    above = excess > limits[:, None]
+    found = []
+    for row in map(int, np.flatnonzero(above.sum(1) >= least)):
+        runs = np.flatnonzero(np.diff(above[row], prepend=False, append=False)).reshape(-1, 2)
+        start, end = map(int, runs[np.diff(runs).argmax()])
+        if end - start >= least:
+            found.append(Slow(row, start, end, float(np.median(excess[row, start:end]))))
+    return found
+
+
+def _noise(residuals: Floats) -> float:
+    """The deviation of one step, leaving out heavy tails."""
+    return float(np.quantile(np.abs(np.diff(residuals[:_PEERS])), 0.6)) / 1.19
 
 
 def _quantile(tests: int) -> float:

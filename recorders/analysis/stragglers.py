@@ -11,13 +11,13 @@ import numpy as np
 from recorders.analysis import lineup
 from recorders.analysis.lineup import Member
 from recorders.analysis.own_time import LOADING, Floats, Table, medians, tables
-from recorders.analysis.slowness import Slow, slow_rows
+from recorders.analysis.slowness import Slow, glaring_rows, slow_rows
 from recorders.analysis.state import STEP
 from recorders.analysis.summary import Finding
 from recorders.analysis.timeline import SECTION
 from recorders.text import duration, printable
 
-#: Fewer steps than the first say nothing about a job; fewer than the second, about a rank.
+#: Fewer steps than the first say nothing about a job; fewer than the second, only what is glaring.
 LEAST_STEPS, _LEAST_COMPARED = 10, 20
 #: An excess matters from this share of what is compared, and from this many seconds.
 _SHARE, _SECONDS = 0.05, 0.001
@@ -29,6 +29,8 @@ _LEADER = 1.3
 #: as much as one of the last two.
 _STRETCH_SECONDS, _STRETCH_SHARE = 10.0, 0.15
 _COST_SECONDS, _COST_SHARE = 60.0, 0.001
+#: What a glaring excess must cost, where the steps are too few for anything subtler.
+_GLARING_SECONDS = 2.0
 _PEERS = 16
 _MOST_FINDINGS = 32
 _ADD = 'Put the wait for other ranks in `measurement.section("sync")`'
@@ -57,7 +59,7 @@ def find_stragglers(members: Sequence[Member]) -> tuple[list[Finding], list[str]
     notes: dict[str, str] = {}
     for table in tables(members, LEAST_STEPS):
         notes[table.members[0].job.role] = _blind_spot(table)
-        for case in _cases(table) if len(table.steps) >= _LEAST_COMPARED else ():
+        for case in _cases(table) if len(table.steps) >= LEAST_STEPS else ():
             job = case.member.job
             cases[job.role, job.host, None if case.whole_host else job.rank].append(case)
     findings = sorted((_finding(c, roles=roles) for c in cases.values()), key=lambda f: -f.seconds)
@@ -87,7 +89,7 @@ def _cases(table: Table) -> Iterator[_Case]:
         whole = STEP in names
         least = (_OWN_OF_STEP if whole else _PART_OF_STEP) * table.period
         bar = max(_SECONDS, least, _SHARE * _typical(values))
-        for slow in slow_rows(values, np.where(leads & whole, _LEADER * bar, bar)):
+        for slow in _slow(table, values, np.where(leads & whole, _LEADER * bar, bar)):
             before = found.get(slow.row)
             # A part is measured more exactly than the sum, so the sum must add something.
             if _sustained(table, slow) and (
@@ -130,6 +132,16 @@ def _cases(table: Table) -> Iterator[_Case]:
             slow.excess / own if own else None,
             _cost(table, slow),
         )
+
+
+def _slow(table: Table, values: Floats, bars: Floats) -> list[Slow]:
+    found = slow_rows(values, bars) if len(table.steps) >= _LEAST_COMPARED else []
+    rows = {slow.row for slow in found}
+    return found + [
+        slow
+        for slow in glaring_rows(values, bars)
+        if slow.row not in rows and _cost(table, slow) >= _GLARING_SECONDS
+    ]
 
 
 def _typical(values: Floats) -> float:

@@ -145,3 +145,15 @@ def test_the_heat_map_shows_the_slow_rank_and_stretch_within_its_size():
     assert values[row, 11:] == pytest.approx(1.3, abs=0.05)
     values[row, 9:] = 1
     assert values == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("ranks", [2, 16])
+@pytest.mark.parametrize(("steps", "start", "end"), [(200, 100, 120), (15, 1, 15)])
+def test_a_rank_twice_as_slow_is_found_in_few_steps(ranks, steps, start, end):
+    parts = job(6, ranks, steps)
+    assert verdict(*parts) == ([], [])
+    parts[1][1, start:end] += 1
+    (finding,), _ = verdict(*parts)
+    assert (finding.rank, finding.phase) == (1, "forward")
+    assert (finding.details["first_step"], finding.details["last_step"]) == (start, end - 1)
+    assert finding.seconds == pytest.approx(end - start, rel=0.1)
