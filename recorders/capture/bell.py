@@ -16,7 +16,7 @@ class Bell:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Says whether it rang."""
-        # Before Python 3.13, a timed `get` can wait for ever when its time runs out just as it
+        # On Python 3.10, a timed `get` can wait for ever when its time runs out just as it
         # begins, unless a `get` has found the queue empty since the last `put`.
         rang = self._clear()
         if not rang and (seconds is None or seconds > 0):

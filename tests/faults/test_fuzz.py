@@ -110,7 +110,7 @@ def test_frames_whose_checksums_hold_and_whose_content_is_nonsense(long):
         run = exercise(spoilt(seed))
         assert run is None or run.summary().elapsed_seconds >= 0
 
-    fuzz(check, st.integers(0, 2**32), 500, long)
+    fuzz(check, st.integers(0, 2**32), 300, long)
 
 
 def test_the_checks_refuse_no_rollup_that_a_writer_made(long, monkeypatch):

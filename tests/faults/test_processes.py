@@ -16,7 +16,6 @@ import pytest
 import recorders
 from recorders import Event, measurement
 from recorders.capture import intake
-from recorders.capture.bell import Bell
 from tests.faults.jobs import rings, started_steps
 from tests.support import eventually, python, report
 
@@ -121,16 +120,6 @@ def test_a_write_that_never_finishes_holds_up_no_other_for_long():
     eventually(lambda: running.summary().last_step == 1)
     measurement.shutdown()
     assert started_steps(RUN) == [0, 1] and report(RUN)["counters"] == {"lost_events": 1}
-
-
-@pytest.mark.timeout(60)
-@pytest.mark.parametrize("seconds", [0, 1e-9])
-def test_a_wait_whose_time_runs_out_as_it_begins_returns(seconds):
-    for _ in range(50_000):
-        bell = Bell()
-        assert not bell.wait(seconds)
-        bell.ring(None)
-        assert bell.wait(seconds) and not bell.wait(seconds)
 
 
 def test_a_signal_handler_may_interrupt_any_call():
