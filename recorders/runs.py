@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
@@ -12,14 +13,16 @@ from recorders.analysis.overview import Rank, judge_ranks, leader_of, overview
 from recorders.analysis.rules import Rates
 from recorders.analysis.summary import Summary
 from recorders.capture.processes import Process, Processes
+from recorders.convert import convert
 from recorders.errors import ConfigError, JournalError
 from recorders.events import Entry
 from recorders.job.model import Job
 from recorders.journal.store import Store, open_store
+from recorders.journal.times import parse_time
 from recorders.roster import complete
 
 Location = str | os.PathLike[str]
-Moment = float | datetime | None
+Moment = float | datetime | str | None
 _MAX_DAMAGE_WARNINGS = 20
 
 
@@ -71,9 +74,9 @@ class Run:
             [process.timeline for process in self.processes],
             leader,
             ranks=self.ranks,
-            since=_nanoseconds(since),
-            until=_nanoseconds(until),
-            rates={name: value for name, value in rates.items() if value is not None},
+            since=_nanoseconds("since", since),
+            until=_nanoseconds("until", until),
+            rates={name: _rate(name, value) for name, value in rates.items() if value is not None},
         )
         warnings = [warning for process in self.processes for warning in process.warnings()]
         if len(warnings) > _MAX_DAMAGE_WARNINGS:
@@ -98,11 +101,26 @@ class Run:
                 yield job, entry
 
 
-def _nanoseconds(moment: Moment) -> int | None:
+def _nanoseconds(name: str, moment: Moment) -> int | None:
     if moment is None:
         return None
-    # Through microseconds, which is all that a float of epoch seconds holds.
-    return round((moment.timestamp() if isinstance(moment, datetime) else moment) * 1e6) * 1000
+    try:
+        if isinstance(moment, str):
+            return parse_time(moment)
+        # Through microseconds, which is all that a float of epoch seconds holds.
+        return round((moment.timestamp() if isinstance(moment, datetime) else moment) * 1e6) * 1000
+    except (OverflowError, TypeError, ValueError):
+        raise ConfigError(
+            f"{name}={moment!r} is not a time. Give a datetime, epoch seconds, or RFC 3339 such "
+            "as '2026-01-01T09:30:00Z'."
+        ) from None
+
+
+def _rate(name: str, value: object) -> float:
+    amount: float = convert(value, float, name, show=True)
+    if not 0 <= amount < math.inf:
+        raise ConfigError(f"{name} is {amount:g}. Give a finite number, 0 or more.")
+    return amount
 
 
 def summarize(
@@ -110,8 +128,9 @@ def summarize(
 ) -> Summary:
     """The summary that `recorders report` shows, for a finished or a running job.
 
-    `since` and `until` are epoch seconds or datetimes. `rates`, such as `price_per_hour=` or
-    `tokens_per_step=`, replace those in the job's config. Raises JournalError.
+    `since` and `until` are epoch seconds, datetimes or RFC 3339. `rates`, such as
+    `price_per_hour=` or `tokens_per_step=`, replace those in the job's config. Raises JournalError,
+    or ConfigError for a bad argument.
     """
     return Run(run_dir).refresh().summary(since, until, **rates)
 

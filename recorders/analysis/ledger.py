@@ -180,6 +180,8 @@ def _rates(account: Account, given: Mapping[str, float]) -> Rates:
     recorded = account.timeline.header.rates
     if "price_per_hour" in given:
         recorded = replace(recorded, price_per_accelerator_hour=None)
+    if "flops_per_token" in given:
+        recorded = replace(recorded, flops_per_step=None)
     return replace(recorded, **given)
 
 

@@ -23,6 +23,7 @@ from recorders.text import printable
 
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _AGE_PART = r"(\d{1,9}(?:\.\d+)?) ?(min|[smhdw]) ?"
+_FOR_MFU = ("peak_flops", "flops_per_step", "flops_per_token")
 _RATE_HELP = {
     "tokens_per_step": "Tokens in a step, over all ranks.",
     "samples_per_step": "Samples in a step, over all ranks.",
@@ -117,6 +118,12 @@ def command(
                 summaries = [summary for summary in summaries if summary.elapsed_seconds]
             return _show_many(summaries, unreadable, group_by, as_json)
     summary = summarize(run)
+    if summary.kept_steps and "mfu" not in summary.throughput and any(map(rates.get, _FOR_MFU)):
+        click.echo(
+            "No MFU: it takes --peak-flops and a step's FLOPs, from its `flops` value, "
+            "--flops-per-step, or --flops-per-token and its tokens.",
+            err=True,
+        )
     if group_by is not None:
         return _show_many([summary], {}, group_by, as_json)
     if html is not None:
