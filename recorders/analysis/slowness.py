@@ -188,7 +188,9 @@ def _confirm(
     error = 1.86 * float(np.median(np.abs(known - typical))) / math.sqrt(len(known))
     if typical - doubt * error < bar or typical < 3 * error:
         return None
-    return Slow(row, start, end, typical)
+    # Frequent bad steps lift a noisy median too, so the bar must be passed without them.
+    ordinary = known[known <= typical + 4 * (typical - float(np.quantile(known, 0.25)))]
+    return Slow(row, start, end, typical) if np.median(ordinary) >= bar else None
 
 
 def _throughout(excess: Floats, slow: Slow) -> bool:

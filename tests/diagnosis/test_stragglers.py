@@ -157,3 +157,12 @@ def test_a_rank_twice_as_slow_is_found_in_few_steps(ranks, steps, start, end):
     assert (finding.rank, finding.phase) == (1, "forward")
     assert (finding.details["first_step"], finding.details["last_step"]) == (start, end - 1)
     assert finding.seconds == pytest.approx(end - start, rel=0.1)
+
+
+def test_a_noisy_rank_that_is_often_unlucky_is_no_straggler():
+    false = 0
+    for seed in range(20):
+        parts = job(seed, 4, 400, sigma=0.17, tail=0.05)
+        parts[2][1] += np.random.default_rng(seed + 100).random(400) < 0.28
+        false += bool(verdict(*parts)[0])
+    assert false <= 1
