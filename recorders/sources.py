@@ -102,8 +102,8 @@ def _gather(config: Any, keys: Mapping[str, Any], environ: Mapping[str, str]) ->
         weak.append(_from_file(os.fspath(config)))
     elif is_flag_values(config):
         defaults, given = read_flags(config, key_types())
-        weak.append(("the flags' defaults", defaults))
-        strong.append(("the flags", given))
+        weak.append(("the flags' defaults", _placed(defaults)))
+        strong.append(("the flags", _placed(given)))
     elif isinstance(config, Mapping):
         strong.append(_from_mapping("the config", config))
     elif hasattr(config, "recorder_type"):
@@ -137,12 +137,17 @@ def _from_object(config: Any) -> _Source:
     names = [name for name in getattr(config, "__dict__", ()) if not name.startswith("_")]
     _check_keys(origin, names, shared=True)
     values = {key: getattr(config, key, None) for key in key_types()}
-    for key in ("rank", "world_size"):
-        # Scripts after PyTorch's examples keep -1 here until they have read their launcher's.
-        if isinstance(values[key], int) and values[key] == -1:
-            values[key] = None
     # A trainer's method `run` is not a run's name.
-    return origin, {key: value for key, value in values.items() if not callable(value)}
+    return origin, _placed({key: value for key, value in values.items() if not callable(value)})
+
+
+def _placed(values: dict[str, Any]) -> dict[str, Any]:
+    """Drops the -1 that scripts after PyTorch's examples keep until they know their place."""
+    return {
+        key: value
+        for key, value in values.items()
+        if not (key in ("rank", "world_size") and isinstance(value, int) and value == -1)
+    }
 
 
 def _from_environment(environ: Mapping[str, str]) -> Iterator[_Source]:

@@ -61,3 +61,13 @@ def test_an_absl_program_from_import_to_export():
     result = python(script, "--recorder_type=log", "--recorder_spec=all_ranks=true")
     assert result.returncode == 0, result.stderr
     assert "flagged: completed, step 7" in result.stderr
+
+
+def test_a_rank_flag_of_minus_one_leaves_the_rank_to_the_launcher():
+    values = flags.FlagValues()
+    define_flags(values)
+    flags.DEFINE_integer("rank", -1, "", flag_values=values)
+    flags.DEFINE_integer("world_size", 1, "", flag_values=values)
+    values(["train.py", "--world_size=-1"])
+    config = load_config(values, {}, {})
+    assert (config.rank, config.world_size) == (None, None)
