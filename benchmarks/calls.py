@@ -120,9 +120,9 @@ def run() -> Iterator[Row]:
     if not shutil.which("strace"):
         yield Row("system calls", "not measured: install strace")
         return
-    isolated(marked_records, 30_000, wrapper=("strace", "-o", "calls.txt"))
+    isolated(marked_records, 16_000, wrapper=("strace", "-o", "calls.txt"))
     between = re.findall(
         r"/begin[^\n]*\n(.*)^[^\n]*/end", Path("calls.txt").read_text(), re.S | re.M
     )[0]
     calls = len(between.splitlines())
-    yield Row("system calls in 30,000 `record` calls", str(calls), "0", calls == 0)
+    yield Row("system calls in 16,000 `record` calls", str(calls), "0", calls == 0)

@@ -30,6 +30,10 @@ _buffer: Buffer = bytearray()
 _mask = 0
 #: Its `tags` maps an event that needs no further thought to its tag on this thread.
 _local = threading.local()
+#: The commonest of those tags, and a test for the thread whose it is. Asking a lock for its owner
+#: takes a third of the time of a thread-local lookup.
+_START_STEP, _start_step_tag = Event.START_STEP, 0
+_is_training_thread: Callable[[], bool] = bool
 _intake: Intake | None = None
 
 _OURS_ALONE = frozenset({*records.WITH_NOTES, Event.GAP, Event.START_CALL, Event.END_CALL})
@@ -44,28 +48,21 @@ def record(event: Event | enum.Enum | str, step: Any = None, **values: Any) -> N
     `step` is converted at once. Numbers among `values` are kept with the event; tensors are read
     later, on another thread. It is safe on any thread and in signal handlers.
     """
-    if not values and (type(step) is int or step is None):
+    if step is None:
+        step = NO_STEP
+    if type(step) is int and not values:
         try:
-            tag = _local.tags[event]
-        except Exception:
-            pass
-        else:
+            tag = _start_step_tag
+            if event is not _START_STEP or not _is_training_thread():
+                tag = _local.tags[event]
             time = monotonic_ns()
             for position in _positions:
-                try:
-                    _pack(
-                        _buffer,
-                        position & _mask,
-                        time,
-                        NO_STEP if step is None else step,
-                        tag,
-                        position,
-                    )
-                except struct.error:
-                    _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
-                    count("bad_events")
-                break
-            return
+                return _pack(_buffer, position & _mask, time, step, tag, position)
+        except (struct.error, OverflowError):
+            _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
+            return count("bad_events")
+        except Exception:
+            pass
     if _intake:
         _intake.record(monotonic_ns(), event, step, values)
 
@@ -112,14 +109,21 @@ def current() -> Intake | None:
 
 def attach(intake: Intake | None) -> None:
     """Sends events to that intake, or nowhere."""
-    global _positions, _buffer, _mask, _local, _intake
-    _positions, _intake, _local = (), None, threading.local()
+    global _positions, _buffer, _mask, _local, _intake, _is_training_thread
+    _positions, _intake, _local, _is_training_thread = (), None, threading.local(), bool
     if intake:
         _buffer, _mask = intake.ring.buffer, intake.ring.size - 1
         _local, _intake, _positions = intake.local, intake, intake.positions
     else:
         # Under a debugger, another thread can be between claiming a slot and writing it.
         _buffer, _mask = bytearray(SLOT.size), 0
+
+
+def _expect_steps_here(tag: int) -> None:
+    global _is_training_thread, _start_step_tag
+    lock: Any = threading.RLock()
+    lock.acquire()
+    _is_training_thread, _start_step_tag = lock._is_owned, tag
 
 
 class _Note:
@@ -134,7 +138,7 @@ class _Note:
 class Intake:
     """Writes whatever is not a plain event: values, names, notes, and anything odd."""
 
-    def __init__(self, ring: Ring, wake: Callable[[None], object]) -> None:
+    def __init__(self, ring: Ring, wake: Callable[[Any], object]) -> None:
         self.ring, self.wake = ring, wake
         #: Unlike `id()`, never that of an earlier intake.
         self.id = monotonic_ns()
@@ -172,6 +176,8 @@ class Intake:
             tag |= self._names.number(NAME_KINDS[event], name) << NAME_SHIFT
         if key is not None and dropped == self.counts["dropped_names"]:
             vars(self.local).setdefault("tags", {})[key] = tag
+            if key is _START_STEP and self is _intake:
+                _expect_steps_here(tag)
         return tag
 
     def write(self, time: int, arg: int, tag: int) -> int:
@@ -250,7 +256,7 @@ class Intake:
             self.counts["bad_events"] += 1
 
     def _step(self, step: Any) -> int:
-        if step is None:
+        if step is None or step is NO_STEP:
             return NO_STEP
         try:
             try:

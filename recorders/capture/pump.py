@@ -19,6 +19,7 @@ from recorders.capture import host
 from recorders.capture.bell import Bell
 from recorders.capture.history import History
 from recorders.capture.intake import Intake
+from recorders.capture.ring import FILLING
 from recorders.capture.scribe import Scribe
 from recorders.capture.stacks import THREAD_PREFIX, Dumper
 from recorders.capture.troubles import Troubles
@@ -120,7 +121,7 @@ class Pump:
             now = time.monotonic()
             # One that fell due during the last tick must not wait a whole pause.
             waits = [max(w.due - now, 0.001) for w in self._workers if w.due]
-            self._bell.wait(min([pause, *waits]))
+            self._bell.wait(min([pause, *waits]), self._pressing)
             if self._deadline is None and not self._guarded(self._tick):
                 time.sleep(0.05)
         if self._watchdog.abort:
@@ -128,6 +129,10 @@ class Pump:
         self._guarded(self._finish, lock=False)
         if self._watchdog.abort:
             os._exit(ABORT_STATUS)
+
+    def _pressing(self, reason: object) -> bool:
+        """Lets a burst that the ring can hold pass undisturbed: a drain competes for the GIL."""
+        return reason is not FILLING or self._intake.ring.half_full(self._next)
 
     def _guarded(self, action: Callable[[], None], lock: bool = True) -> bool:
         try:

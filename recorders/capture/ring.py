@@ -25,8 +25,10 @@ from typing import Any
 from recorders import records
 from recorders.records import CODE_MASK, LENGTH, VALUE
 
-#: Native `l` packs faster than `q`, and is as wide on every 64-bit POSIX system.
-SLOT = struct.Struct("llll" if struct.calcsize("l") == 8 else "qqqq")
+#: `ssize_t` packs a third faster than `long long`, and is as wide on every 64-bit system.
+SLOT = struct.Struct("nnnn" if struct.calcsize("n") == 8 else "qqqq")
+#: What `positions` passes to its `wake`.
+FILLING = "filling"
 _SLOT = SLOT.size
 _MAGIC = b"RECRING1"
 #: At the very end: the size of the slots, that of the label before it, and the magic.
@@ -76,17 +78,20 @@ class Ring:
         zeros, end = _layout(events, b"")
         return cls(bytearray(zeros) + end)
 
-    def positions(self, wake: Callable[[None], object]) -> Iterator[int]:
-        """The positions to write at. Calls `wake` after each quarter of the ring.
+    def positions(self, wake: Callable[[str], object]) -> Iterator[int]:
+        """The positions to write at. Calls `wake` after each eighth of the ring.
 
         It is built from C iterators alone, as `wake` must be, so taking one is atomic.
         """
-        quarter = self.size // 4
-        wakes = chain([None], map(wake, repeat(None)))
-        starts = map(itemgetter(0), zip(count(_SLOT, quarter), wakes, strict=False))
-        return chain.from_iterable(
-            map(range, starts, count(_SLOT + quarter, quarter), repeat(_SLOT))
-        )
+        eighth = self.size // 8
+        wakes = chain([None], map(wake, repeat(FILLING)))
+        starts = map(itemgetter(0), zip(count(_SLOT, eighth), wakes, strict=False))
+        return chain.from_iterable(map(range, starts, count(_SLOT + eighth, eighth), repeat(_SLOT)))
+
+    def half_full(self, sequence: int) -> bool:
+        """Whether half a ring has been written from that sequence number on."""
+        sequence += self.size // _SLOT // 2 - 1
+        return self._words(sequence, 1)[3] >= (sequence + 1) * _SLOT
 
     @property
     def saved(self) -> int:
@@ -193,7 +198,8 @@ def _complete(marks: array[int], position: int) -> int:
     """How many slots at the front hold the positions expected of them."""
     expected = range(position, position + len(marks) * _SLOT, _SLOT)
     done = bisect_left(range(len(marks)), True, key=lambda index: marks[index] != expected[index])
-    if marks[:done] == array("q", expected[:done]):
+    # A slot that is not complete holds less than is expected, so the sums tell.
+    if sum(marks[:done]) == done * position + _SLOT * done * (done - 1) // 2:
         return done
     return next(index for index in range(done) if marks[index] != expected[index])
 
