@@ -64,14 +64,13 @@ def _goodput(api: object) -> Any:
     """The library, with Cloud Logging's client talking to `api`."""
     import google.cloud.logging
     from google.auth.credentials import AnonymousCredentials
+    from google.cloud.logging_v2.client import Client
     from google.cloud.logging_v2.handlers import _monitored_resources
     from ml_goodput_measurement import goodput
 
     # It would ask the metadata server, at an address that cannot be changed.
     _monitored_resources.retrieve_metadata_server = lambda *args, **kwargs: None
-    client = google.cloud.logging.Client(
-        project="bench", credentials=AnonymousCredentials(), _use_grpc=False
-    )
+    client = Client(project="bench", credentials=AnonymousCredentials(), _use_grpc=False)
     client._logging_api = api
     google.cloud.logging.Client = lambda: client
     return goodput

@@ -68,7 +68,7 @@ class Ring:
         expected = size + _TABLES + _SAVED.size + label
         if magic != _MAGIC or size < 2 * _SLOT or size & size - 1 or label < 0 or expected != end:
             raise ValueError("not a ring")
-        self.buffer, self.size = buffer, size
+        self.buffer, self.size = buffer, int(size)
         #: What the ring's owner left for whoever finds it.
         self.label = bytes(buffer[end - label : end])
         self._notes = size + _NAME_CELL * _NAME_CELLS
