@@ -54,7 +54,7 @@ def convert(value: Any, annotation: Any, name: str, *, show: bool = False) -> An
 
     Raises:
         WrongTypeError: Names `name`, the type wanted and the type given. With `show`, it also
-            quotes a short word that was given for a number or a truth value.
+            quotes a short word that was given for a number, a truth value or a choice.
     """
     try:
         return _convert(value, annotation, name)
@@ -79,11 +79,11 @@ def _given(value: Any, show: bool) -> str:
 
 
 def _is_plain(annotation: Any) -> bool:
-    """Whether this type is a number or a truth value, which no secret is."""
+    """Whether this type is a number, a truth value or a choice, which no secret is."""
     kind, arguments = _split(annotation)
     if kind is Union:
         return all(map(_is_plain, arguments))
-    return kind in (int, float, bool, type(None))
+    return kind in (int, float, bool, Literal, type(None))
 
 
 def describe(annotation: Any) -> str:

@@ -103,7 +103,10 @@ def _unknown(key: str, options: Mapping[str, Mapping[str, Option]]) -> UnknownOp
 def _arguments(name: str, options: Mapping[str, Option], given: dict[str, Any]) -> dict[str, Any]:
     for key, option in options.items():
         if key in given:
-            given[key] = convert(given[key], option.annotation, f"The option {name}.{key}")
+            show = not is_secret(key, given[key])
+            given[key] = convert(
+                given[key], option.annotation, f"The option {name}.{key}", show=show
+            )
         elif option.default is REQUIRED:
             raise ConfigError(
                 f"The recorder {name!r} needs the option {key!r} ({describe(option.annotation)}). "

@@ -133,11 +133,17 @@ def test_options_are_converted_by_annotation(option, given, expected):
 
 
 @pytest.mark.parametrize("option", ["count", "ratio", "on", "mode", "sizes", "pair", "weights"])
-def test_a_wrong_value_is_named_but_not_shown(option):
-    spec = {option: "hunter2"}
+def test_a_wrong_value_that_may_be_a_token_is_not_shown(option):
+    spec = {option: "hunter2-0123456789"}
     with pytest.raises(WrongTypeError, match=rf"typed\.{option}") as caught:
         create("typed", spec)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("option", ["count", "ratio", "on", "mode"])
+def test_a_short_wrong_word_is_shown(option):
+    with pytest.raises(WrongTypeError, match=rf"typed\.{option} must be .*'many'"):
+        create("typed", {option: "many"})
 
 
 def test_a_constructors_error_does_not_show_a_secret():

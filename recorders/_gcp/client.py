@@ -29,6 +29,7 @@ from recorders.metrics import STEP_SECONDS_BOUNDS
 from recorders.text import printable
 
 _SCOPES = ("https://www.googleapis.com/auth/monitoring.write",)
+_SHARED_BYTES_PER_REQUEST = 2 << 20
 _CHANNEL_OPTIONS = (
     # Errors travel in trailers, and long ones outgrow the default limit.
     ("grpc.max_metadata_size", 1 << 20),
@@ -86,9 +87,11 @@ def build_requests(project: str, batch: Batch, time_ns: int, since_ns: int) -> I
     shared.metric.labels.update(batch.labels)
     shared.metric_kind = MetricDescriptor.GAUGE
     shared.points.add().interval.end_time.FromNanoseconds(time_ns)
-    for first in range(0, len(batch.series), MAX_SERIES_PER_REQUEST):
+    # Every series repeats the labels, and gRPC refuses a message over 4 MiB.
+    most = min(MAX_SERIES_PER_REQUEST, _SHARED_BYTES_PER_REQUEST // shared.ByteSize())
+    for first in range(0, len(batch.series), most):
         request = request_type(name=f"projects/{project}")
-        for series in batch.series[first : first + MAX_SERIES_PER_REQUEST]:
+        for series in batch.series[first : first + most]:
             message = request.time_series.add()
             message.CopyFrom(shared)
             message.metric.type, message.unit = series.type, series.unit

@@ -11,7 +11,7 @@ from recorders.analysis.accounts import Books
 from recorders.analysis.advice import advise
 from recorders.analysis.diagnosis import diagnose
 from recorders.analysis.judging import judge
-from recorders.analysis.summary import Summary
+from recorders.analysis.summary import Finding, Incident, Summary
 from recorders.analysis.timeline import Timeline
 from recorders.job.model import Job
 
@@ -76,8 +76,21 @@ def overview(
     summary = replace(
         summary,
         whole_run=books.settled,
+        incidents=tuple(_blamed(bill, summary, findings, leader) for bill in summary.incidents),
         findings=tuple(findings),
         counters=counters,
         warnings=(*warnings, *problems.warnings(counters, processes(books)), *notes),
     )
     return replace(summary, advice=tuple(advise(summary)))
+
+
+def _blamed(bill: Incident, summary: Summary, findings: Sequence[Finding], leader: Job) -> Incident:
+    """Where another rank brought the leader down, the leader's own error is not the cause."""
+    if bill.kind == "restart":
+        attempt = summary.attempts[bill.attempt]
+        for finding in findings:
+            victims = finding.details.get("brought_down", {}).get(leader.role, ())
+            during = attempt.start <= (finding.time or 0) <= attempt.end
+            if during and finding.rank is not None and leader.rank in victims:
+                return replace(bill, cause=f"{finding.kind} of rank {finding.rank}")
+    return bill

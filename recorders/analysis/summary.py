@@ -60,7 +60,7 @@ class Incident:
     #: An index into `Summary.attempts`.
     attempt: int
     step: int | None
-    #: The attempt's reason or outcome, or the phase that stalled.
+    #: The attempt's reason or outcome, the rank that brought it down, or the phase that stalled.
     cause: str
     #: Stalled, before the attempt ended or recovered.
     notice_seconds: float = 0.0

@@ -29,6 +29,14 @@ def test_an_exception_comes_before_the_lost_connections_whatever_the_clocks_say(
     assert "probably one of those" in live(ranks[0])[0].message
 
 
+def test_the_incident_names_the_rank_that_failed_first_and_not_the_leaders_error():
+    ranks = job()
+    ranks[3].into(10, "forward").raises("the loss is NaN", "forward", "ValueError")
+    for rank in but(ranks, 3):
+        rank.into(10, "sync").wait(1).raises(LOST, "sync")
+    assert [bill.cause for bill in summary(ranks).incidents] == ["crash of rank 3"]
+
+
 @pytest.mark.parametrize("skew", [0, -60, 60])
 @pytest.mark.parametrize("imported", [False, True])
 def test_a_rank_that_fell_silent_long_before_the_rest_is_the_first(skew, imported):

@@ -174,6 +174,12 @@ def test_many_series_go_in_several_requests(emulator, send):
     assert len(emulator.series("value")) == 450 and emulator.requests == 3
 
 
+def test_long_labels_on_many_series_stay_within_the_size_of_a_request(emulator, send):
+    job = replace(LEADER, metadata={f"k{n}": "x" * 1024 for n in range(20)})
+    send(update(job, values={f"v{n}": 1.0 for n in range(250)}), workload=False)
+    assert len(emulator.series("value")) == 250
+
+
 def test_overlong_and_unencodable_names_are_accepted(emulator, send):
     names = ["é" * 600 + "a", "é" * 600 + "b", "\ud800"]
     seconds = {"productive": 7.0, **{f"custom:{name}": 1.0 for name in names}}
