@@ -21,7 +21,7 @@ class Bell:
     ) -> bool:
         """Says whether it rang for a reason that matters."""
         end = None if seconds is None else time.monotonic() + seconds
-        # On Python 3.10, a timed `get` can wait for ever when its time runs out just as it
+        # Before Python 3.13, a timed `get` can wait for ever when its time runs out just as it
         # begins, unless a `get` has found the queue empty since the last `put`.
         while not any(map(matters, self._clear())):
             left = None if end is None else end - time.monotonic()
