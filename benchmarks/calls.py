@@ -20,7 +20,7 @@ from benchmarks.peers import PEERS, Peer
 from recorders import Event, measurement
 
 ROUNDS = 25
-OURS, THEIRS = 20_000, 1_000
+OURS, THEIRS, FLOORS = 20_000, 1_000, 5_000
 START_STEP = Event.START_STEP
 
 
@@ -52,6 +52,18 @@ def _values(steps: range) -> None:
         record(end, step, loss=0.5)
 
 
+def _settle() -> None:
+    """Waits until all other threads are idle, so that no work is charged to the next contender.
+
+    tensorboardX's `flush` does not wait for its queue, nor our `summary` for the journal's write.
+    """
+    while True:
+        others = time.process_time() - time.thread_time()
+        time.sleep(0.02)
+        if time.process_time() - time.thread_time() - others < 0.0002:
+            return
+
+
 def costs(config: dict[str, Any]) -> dict[str, list[float]]:
     """By name: the median cost to the thread and to the process, over each round's floor."""
     peers = {name: make() for name, make in PEERS.items()}
@@ -68,7 +80,17 @@ def costs(config: dict[str, Any]) -> dict[str, list[float]]:
         work(range(first, first + count))
         thread = time.thread_time() - thread
         flush()
-        return [thread / count, (time.process_time() - process) / count]
+        waiting = time.thread_time()
+        _settle()
+        waiting = time.thread_time() - waiting
+        return [thread / count, (time.process_time() - process - waiting) / count]
+
+    def floor_seconds() -> float:
+        started = time.thread_time()
+        _repeat(floor, range(FLOORS))
+        seconds = time.thread_time() - started
+        harness.buf.clear()
+        return seconds / FLOORS
 
     def calling(peer: Peer) -> Callable[[range], None]:
         return lambda steps: _repeat(peer.call, steps)
@@ -79,12 +101,13 @@ def costs(config: dict[str, Any]) -> dict[str, list[float]]:
         "steps": (_whole_steps, running.summary, OURS),
         "phase": (_phases, running.summary, OURS // 2),
         "value": (_values, running.summary, OURS // 2),
+        "control": (calling(Peer(floor)), harness.buf.clear, OURS),
         **{name: (calling(peer), peer.flush, THEIRS) for name, peer in peers.items()},
     }
-    ratios, floored = defaultdict(list), calling(Peer(floor))
+    ratios = defaultdict(list)
     for _ in range(ROUNDS):
         for name, contender in contenders.items():
-            base = min(timed("floor", floored, harness.buf.clear, THEIRS * 5)[0] for _ in range(3))
+            base = min(floor_seconds() for _ in range(3))
             ratios[name].append([cost / base for cost in timed(name, *contender)])
             ratios["floor"].append([base * 1e9])
             gc.collect(1)
@@ -105,6 +128,7 @@ def run() -> Iterator[Row]:
     with harness.gcp_config() as config:
         found = isolated(costs, config)
     yield Row("the floor", f"{found['floor'][0]:.0f} ns")
+    yield Row("the floor, timed as a contender", f"{found['control'][0]:.2f} times the floor")
     for column, scope in enumerate(("calling thread", "whole process")):
         peers = ", ".join(f"{name} {found[name][column]:.1f}" for name in PEERS)
         yield Row(f"peers, {scope}, times the floor", peers)
