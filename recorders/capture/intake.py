@@ -84,18 +84,46 @@ def record_at(
         _intake.record(monotonic_ns, event, step, values, on_thread)
 
 
-def mark(key: object, event: Event, name: str | None) -> None:
-    """Records the start or end of a phase or section. `key` stands for the other two."""
-    try:
-        tag = _local.tags[key]
-    except (AttributeError, KeyError):
-        if not _intake:
-            return
-        tag = _intake.tag(event, name, key)
-    time = monotonic_ns()
-    for position in _positions:
-        _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
-        break
+class Marker:
+    """Records the start and the end of a phase or section, for any thread and any number of uses.
+
+    Its two methods are alike because a shared helper would add a tenth to their cost.
+    """
+
+    __slots__ = ("_end", "_end_key", "_name", "_start", "_start_key")
+
+    def __init__(self, events: tuple[Event, Event], name: str | None) -> None:
+        (self._start, self._end), self._name = events, name
+        self._start_key, self._end_key = (f"{event.value} {name}" for event in events)
+
+    def __enter__(self) -> None:
+        try:
+            tag = _local.tags[self._start_key]
+        except (AttributeError, KeyError):
+            tag = _first_tag(self._start, self._name, self._start_key)
+        time = monotonic_ns()
+        for position in _positions if tag else ():
+            return _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
+
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        try:
+            tag = _local.tags[self._end_key]
+        except (AttributeError, KeyError):
+            tag = _first_tag(self._end, self._name, self._end_key)
+        time = monotonic_ns()
+        for position in _positions if tag else ():
+            _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
+            break
+        if exception is not None:
+            self.raised(exception)
+
+    def raised(self, exception: BaseException) -> None:
+        """An exception is leaving the block."""
+
+
+def _first_tag(event: Event, name: str | None, key: object) -> int:
+    """0 before `attach`."""
+    return _intake.tag(event, name, key) if _intake else 0
 
 
 def count(name: str) -> None:

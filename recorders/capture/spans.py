@@ -12,7 +12,6 @@ from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from recorders.capture import failures, intake
-from recorders.capture.intake import mark
 from recorders.events import PHASES, Event
 from recorders.records import call_name, clip
 
@@ -45,23 +44,15 @@ class Block(contextlib.AbstractContextManager[None]):
         return cast(_F, called)
 
 
-class _Span(Block):
-    """It has no state, so one serves every thread and every use of a name."""
-
-    __slots__ = ("_end", "_end_key", "_name", "_shown", "_start", "_start_key")
+class _Span(intake.Marker, Block):
+    __slots__ = ("_shown",)
 
     def __init__(self, events: tuple[Event, Event], name: str | None, shown: str) -> None:
-        (self._start, self._end), self._name, self._shown = events, name, shown
-        self._start_key, self._end_key = (f"{event.value} {name}" for event in events)
+        super().__init__(events, name)
+        self._shown = shown
 
-    def __enter__(self) -> None:
-        mark(self._start_key, self._start, self._name)
-
-    def __exit__(
-        self, kind: object, exception: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        mark(self._end_key, self._end, self._name)
-        if exception is not None and not isinstance(exception, failures.CONTROL_FLOW):
+    def raised(self, exception: BaseException) -> None:
+        if not isinstance(exception, failures.CONTROL_FLOW):
             failures.origin(exception).setdefault("phase", clip(self._shown))
 
 
