@@ -37,7 +37,9 @@ _is_training_thread: Callable[[], bool] = bool
 _intake: Intake | None = None
 
 _OURS_ALONE = frozenset({*records.WITH_NOTES, Event.GAP, Event.START_CALL, Event.END_CALL})
-_CAREFUL = frozenset({*_OURS_ALONE, *NAME_KINDS, Event.START_JOB, Event.END_JOB})
+_JOB_EVENTS = frozenset({Event.START_JOB, Event.END_JOB})
+_CAREFUL = frozenset({*_OURS_ALONE, *NAME_KINDS, *_JOB_EVENTS})
+_SECTION_TIME = Event.SECTION_TIME.value
 _MAX_NOTES = 256
 _MAX_VALUES = 512
 
@@ -265,7 +267,7 @@ class Intake:
             else:
                 tags = getattr(self.local, "tags", ())
                 tag = tags[event] if event in tags else self.tag(event, None, event)  # type: ignore[call-overload]
-            job_event = event is Event.START_JOB or event is Event.END_JOB
+            job_event = event in _JOB_EVENTS
             if job_event:
                 # A hook that joins the user's measurement starts the job again.
                 if event is Event.START_JOB and self._job_open:
@@ -302,7 +304,7 @@ class Intake:
     def _write_with_values(self, time: int, step: int, tag: int, values: dict[str, Any]) -> None:
         thread = tag >> THREAD_SHIFT
         args, tags = [], []
-        if tag & records.CODE_MASK == Event.SECTION_TIME.value:
+        if tag & records.CODE_MASK == _SECTION_TIME:
             args.append(min(max(0, round(float(values.pop("seconds")) * 1e9)), -NO_STEP))
             tags.append(records.LENGTH)
         for name, value in values.items():
