@@ -79,7 +79,8 @@ def test_an_empty_tail_is_not_overwritten():
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_is_forwarded_and_ends_the_wrapper_too(number):
-    with subprocess.Popen(command(WAIT)) as wrapper:
+    # Under nohup the job would inherit an ignored SIGHUP, as it should.
+    with subprocess.Popen(["env", "--default-signal", *command(WAIT)]) as wrapper:
         eventually(Path("ready").exists)
         wrapper.send_signal(number)
     assert wrapper.returncode == -number
