@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from recorders.analysis import ledger, problems
@@ -76,7 +77,7 @@ def overview(
     summary = replace(
         summary,
         whole_run=books.settled,
-        incidents=tuple(_blamed(bill, summary, findings, leader) for bill in summary.incidents),
+        incidents=tuple(_blamed(summary, findings, leader)),
         findings=tuple(findings),
         counters=counters,
         warnings=(*warnings, *problems.warnings(counters, processes(books)), *notes),
@@ -84,13 +85,18 @@ def overview(
     return replace(summary, advice=tuple(advise(summary)))
 
 
-def _blamed(bill: Incident, summary: Summary, findings: Sequence[Finding], leader: Job) -> Incident:
+def _blamed(summary: Summary, findings: Sequence[Finding], leader: Job) -> Iterator[Incident]:
     """Where another rank brought the leader down, the leader's own error is not the cause."""
-    if bill.kind == "restart":
-        attempt = summary.attempts[bill.attempt]
-        for finding in findings:
-            victims = finding.details.get("brought_down", {}).get(leader.role, ())
-            during = attempt.start <= (finding.time or 0) <= attempt.end
-            if during and finding.rank is not None and leader.rank in victims:
-                return replace(bill, cause=f"{finding.kind} of rank {finding.rank}")
-    return bill
+    culprits = sorted(
+        (finding.time or 0, f"{finding.kind} of rank {finding.rank}")
+        for finding in findings
+        if finding.rank is not None
+        and leader.rank in finding.details.get("brought_down", {}).get(leader.role, ())
+    )
+    for bill in summary.incidents:
+        if bill.kind == "restart":
+            attempt = summary.attempts[bill.attempt]
+            index = bisect_left(culprits, (attempt.start, ""))
+            if index < len(culprits) and culprits[index][0] <= attempt.end:
+                bill = replace(bill, cause=culprits[index][1])
+        yield bill
