@@ -105,10 +105,11 @@ def test_a_read_only_directory_is_one_warning_and_recorders_still_work(launch, d
 
 
 def test_a_deleted_directory_is_made_again_and_the_loss_is_counted(launch):
-    job, watcher = launch(), Run(RUN)
+    job = launch()
     job("from recorders.journal import store; store._CHECK_SECONDS = 0.1")
     job(f"start({SHORT_FUSE}); train(3000, loss=1.0)")
     with pytest.MonkeyPatch.context() as patch, on_another_host(patch):
+        watcher = Run(RUN)
         eventually(lambda: watcher.refresh().processes and watcher.summary().last_step == 2999)
     shutil.rmtree("runs")
     eventually(lambda: job("train(1, loss=2.0)") and "recovered" in job.log)
