@@ -287,6 +287,7 @@ class Pump:
             return max(0.0, deadline - time.monotonic()) * part
 
         self._dumper.stop()
+        self._scribe.ending = True
         # First, so that the job has ended even if the process is killed during the waits below.
         self._guarded(self._end_job)
         self._intake.late.stop(share(0.2))

@@ -56,6 +56,9 @@ class Scribe:
         self._deadline: float | None = None
         self._bell = Bell()
         self._troubles = Troubles(f"Writing the journal in {where}")
+        #: From when this is set, each write first checks that the file is still there: no later
+        #: one would find out.
+        self.ending = False
         #: Set after the first try at opening the file.
         self.tried = threading.Event()
         #: Whether everything was written in the end.
@@ -84,7 +87,7 @@ class Scribe:
         while True:
             deadline = self._deadline
             # At the end, once more: the first try may only find that the file was deleted.
-            written = self._try(deadline is not None) or (deadline is not None and self._try(True))
+            written = self._try() or (deadline is not None and self._try())
             self.tried.set()
             with contextlib.suppress(OSError):
                 self._behind(None if written else self._reached)
@@ -100,9 +103,9 @@ class Scribe:
         with contextlib.suppress(OSError):
             self._closed()
 
-    def _try(self, last: bool) -> bool:
+    def _try(self) -> bool:
         try:
-            self._write(last)
+            self._write()
         except Exception as error:
             if isinstance(error, Vanished) and self._file:
                 file, self._file = self._file, None
@@ -114,17 +117,17 @@ class Scribe:
         self._troubles.succeeded()
         return True
 
-    def _write(self, last: bool) -> None:
+    def _write(self) -> None:
         if not self._file:
             self._file = self._open_file()
             self._header_missing = True
             self._names_missing = self._names_missing or self._ring.saved > 0
-        if last:
-            self._file.append(b"")
         if self._header_missing:
             self._file.append(format.encode_header(self._header))
             self._header_missing = False
         while self._backlog:
+            if self.ending:
+                self._file.append(b"")
             with self._lock:
                 sizes = accumulate((len(frame) for frame, _ in self._backlog), initial=0)
                 count = sum(1 for _ in takewhile(_WRITE_BYTES.__gt__, sizes))

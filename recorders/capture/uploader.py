@@ -47,6 +47,8 @@ class Uploader:
         self._thread.start()
 
     def append(self, data: bytes) -> None:
+        if not data:
+            return
         with self._lock:
             if self._unpublished() + len(data) > SPOOL_BYTES:
                 raise OSError("the store has been out of reach for so long that the spool is full")

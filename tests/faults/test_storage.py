@@ -122,13 +122,17 @@ def test_a_deleted_directory_is_made_again_and_the_loss_is_counted(launch):
     assert watcher.refresh().summary().to_dict() == found
 
 
-def test_a_directory_deleted_just_before_the_end_still_gets_a_count(launch):
+@pytest.mark.parametrize("head_start", [0, 0.3])
+def test_a_directory_deleted_just_before_the_end_still_gets_a_count(launch, head_start):
     job = launch()
+    # With a head start, the last frames are written before the scribe is told to finish.
+    job("from recorders.capture.scribe import Scribe; finish = Scribe.finish")
+    job(f"Scribe.finish = lambda *args: time.sleep({head_start}) or finish(*args)")
     job("start(); train(100)")
     eventually(lambda: job("running._capture.intake.ring.saved") > 200)
     shutil.rmtree("runs")
     assert job.end() == 0
-    assert report(RUN)["counters"]["lost_events"] > 200
+    assert report(RUN)["counters"]["lost_events"] > 200 and not rings()
 
 
 @pytest.mark.parametrize("fault", ["moved back", "replaced by a copy", "emptied"])
