@@ -58,9 +58,9 @@ def _settle() -> None:
     tensorboardX's `flush` does not wait for its queue, nor our `summary` for the journal's write.
     """
     while True:
-        others = time.process_time() - time.thread_time()
+        others = harness.background_seconds()
         time.sleep(0.02)
-        if time.process_time() - time.thread_time() - others < 0.0002:
+        if harness.background_seconds() - others < 0.0002:
             return
 
 

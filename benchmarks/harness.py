@@ -33,6 +33,11 @@ def floor(event: object, step: int) -> None:
     buf.append((event, time.time_ns(), step))
 
 
+def background_seconds() -> float:
+    """The CPU time of all threads but this one."""
+    return time.process_time() - time.thread_time()
+
+
 def memory_mb(field: str) -> float:
     """`VmRSS` is this process's resident memory, and `VmHWM` its peak."""
     with open("/proc/self/status") as status:

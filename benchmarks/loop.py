@@ -59,11 +59,11 @@ def differences(config: dict[str, Any]) -> list[list[float]]:
         turn(1, loaders[1])
 
     pairs, order = [], random.Random(0)
-    started, others = time.perf_counter(), time.process_time() - time.thread_time()
+    started, others = time.perf_counter(), harness.background_seconds()
     for _ in range(PAIRS):
         times = {side: turn(side, loaders[side]) for side in order.sample([0, 1], 2)}
         pairs.append([times[0], times[1]])
-    others = time.process_time() - time.thread_time() - others
+    others = harness.background_seconds() - others
     share = others / (time.perf_counter() - started)
     running = measurement.current()
     assert running and running.summary().kept_steps >= PAIRS * STEPS
