@@ -1,21 +1,48 @@
 """A run that the first release wrote. Every later one must read it: never make it again."""
 
+import json
+import shutil
+
 import pytest
 
 import recorders
 from recorders import Event
-from recorders.journal import format
+from tests.compatibility.frames import read_rollups, rewrite_rollups, rollups_of
 from tests.support import ROOT
 
 RUN = ROOT / "tests/fixtures/journal-v1"
 EPOCH = 1_767_225_600
 
 
+def copy_run(run, destination, change):
+    """Returns a copy of the run in which each rollup is `change(rollup)`."""
+    shutil.copytree(run, destination)
+    for journal in destination.glob("*.journal"):
+        rewrite_rollups(journal, change)
+    return destination
+
+
+def with_marker(rollup):
+    """Adds a counter that no record accounts for: a summary has it only from the rollup."""
+    state = json.loads(rollup.state)
+    state["counters"]["adopted_rollups"] = 1
+    return rollup._replace(state=json.dumps(state).encode())
+
+
 @pytest.mark.parametrize("rollups", ["used", "ignored"])
-def test_its_summary(rollups, monkeypatch):
+def test_a_format_1_run_gives_the_same_summary(rollups, tmp_path):
+    run = RUN
     if rollups == "ignored":
-        monkeypatch.setattr(format, "ROLLUP_VERSION", -1)
-    summary = recorders.summarize(RUN)
+        run = copy_run(RUN, tmp_path / RUN.name, lambda rollup: rollup._replace(version=0))
+    # Rollups are rightly ignored once this release writes those of a later version.
+    written = rollups_of([{"time": EPOCH, "event": "START_JOB"}], tmp_path / "new")[0].version
+    stored = [rollup for file in run.glob("*.journal") for rollup in read_rollups(file)]
+    usable = [rollup for rollup in stored if rollup.version == written]
+    assert len(stored) == 2 and len(usable) == (2 if (rollups, written) == ("used", 1) else 0)
+    marked = copy_run(run, tmp_path / "marked", with_marker)
+    assert recorders.summarize(marked).counters.get("adopted_rollups", 0) == len(usable)
+
+    summary = recorders.summarize(run)
     assert (summary.run, summary.metadata) == ("journal-v1", {"team": "fixtures"})
     assert {name: seconds for name, seconds in summary.seconds.items() if seconds} == {
         "productive": 24,
@@ -43,7 +70,7 @@ def test_its_summary(rollups, monkeypatch):
     assert (failed.phase, failed.details["message"]) == ("sdc_check", "checksum mismatch")
 
 
-def test_its_entries():
+def test_a_format_1_run_gives_the_same_entries():
     entries = [entry for _, entry in recorders.read_entries(RUN)]
     ends = [(e.step, e.values["loss"]) for e in entries if e.event is Event.END_STEP]
     assert ends == [(step, 6 / step) for step in (*range(1, 11), *range(6, 13))]
