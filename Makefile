@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 
 # Needs no framework or vendor SDK, so it runs on every supported Python.
 test-core: $(VENV)/.core
-	$(BIN)/python -m pytest tests/core tests/ledger $(ARGS)
+	$(BIN)/python -m pytest tests/capture tests/threads tests/analysis/goodput tests/test_importing.py tests/compatibility/test_format_1.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

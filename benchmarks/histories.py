@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from recorders import Event, Job
-from recorders.analysis.timeline import Header
-from recorders.config import Config
+from recorders._encoding import NAME_SHIFT, NO_STEP, RECORD, Batch
+from recorders.analysis.timeline.timeline import Header
+from recorders.config.schema import Config
 from recorders.journal import format
-from recorders.journal.writer import Framer
-from recorders.records import NAME_SHIFT, NO_STEP, RECORD, Batch
+from recorders.journal.writer import FrameWriter
 
 SECOND = 10**9
 RESTARTS, REDONE, DOWNTIME = 10, 500, 120
@@ -45,7 +45,7 @@ def peer_log(steps: int) -> Iterator[tuple[float, dict[str, Any]]]:
 
 
 def _frames(seconds: Iterable[list[_Record]]) -> bytes:
-    framer, frames, first = Framer(Header("", Job(""))), [], 0
+    framer, frames, first = FrameWriter(Header("", Job(""))), [], 0
     for records in seconds:
         records.append((records[-1][0], NO_STEP, Event.HEARTBEAT.value))
         data = b"".join(RECORD.pack(*record) for record in records)

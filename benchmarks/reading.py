@@ -29,7 +29,7 @@ def calculator(steps: int) -> list[float]:
 
 def refreshes(run_dir: str) -> list[float]:
     """The bytes of the first reading and of the next, after 200 more in one file, and its time."""
-    from recorders.runs import Run
+    from recorders.runs.run import Run
 
     run, read = Run(run_dir), [0, 0]
     grown = min(Path(run_dir).iterdir())

@@ -3,28 +3,35 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from recorders.analysis.summary import Summary
+from recorders import _moved
 from recorders.base import Recorder, Update
 from recorders.errors import ConfigError, JournalError, RecordersError
 from recorders.events import Entry, Event
 from recorders.job.model import Job
+from recorders.summary import Advice, Attempt, Finding, Incident, StepTimes, Summary, Window
 
 if TYPE_CHECKING:
     from recorders import measurement
-    from recorders.job.slurm import describe
+    from recorders.job.slurm.describe import describe
     from recorders.registry import register_recorder
-    from recorders.runs import read_entries, summarize
+    from recorders.runs.run import read_entries, summarize
 
 __all__ = [
+    "Advice",
+    "Attempt",
     "ConfigError",
     "Entry",
     "Event",
+    "Finding",
+    "Incident",
     "Job",
     "JournalError",
     "Recorder",
     "RecordersError",
+    "StepTimes",
     "Summary",
     "Update",
+    "Window",
     "describe",
     "measurement",
     "read_entries",
@@ -34,11 +41,13 @@ __all__ = [
 
 # A trainer, a plugin and a notebook each need a different part, so each is imported when used.
 _HOMES = {
-    "describe": "recorders.job.slurm",
-    "read_entries": "recorders.runs",
+    "describe": "recorders.job.slurm.describe",
+    "read_entries": "recorders.runs.run",
     "register_recorder": "recorders.registry",
-    "summarize": "recorders.runs",
+    "summarize": "recorders.runs.run",
 }
+
+_moved.install()
 
 if not TYPE_CHECKING:
 

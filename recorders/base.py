@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from recorders.analysis.summary import Summary
 from recorders.events import Entry
 from recorders.job.model import Job
+from recorders.summary import Summary
 
 
 def _discard(name: str, amount: int) -> None:

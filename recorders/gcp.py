@@ -14,17 +14,17 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from recorders._gcp.limits import LOCATION, REQUESTS_PER_SECOND
-from recorders._gcp.overlay import check_overlay
-from recorders._gcp.series import Place
+from recorders.backends.cloud_monitoring.limits import LOCATION, REQUESTS_PER_SECOND
+from recorders.backends.cloud_monitoring.overlay import check_overlay
+from recorders.backends.cloud_monitoring.series import Place
 from recorders.base import Recorder, Update
 from recorders.errors import ConfigError
 from recorders.job.model import Job
 from recorders.registry import importing_sdk, register_recorder
 
 if TYPE_CHECKING:
-    from recorders._gcp.discovery import Discovery
-    from recorders._gcp.writer import Writer
+    from recorders.backends.cloud_monitoring.discovery import Discovery
+    from recorders.backends.cloud_monitoring.writer import Writer
 
 __all__ = ["CloudMonitoringRecorder"]
 
@@ -89,8 +89,8 @@ class CloudMonitoringRecorder(Recorder):
             return
         if self._writer is None:
             with importing_sdk("gcp"):
-                from recorders._gcp.discovery import Discovery
-                from recorders._gcp.writer import Writer
+                from recorders.backends.cloud_monitoring.discovery import Discovery
+                from recorders.backends.cloud_monitoring.writer import Writer
 
             self._discovery = self._discovery or Discovery(self._given, self._emulator, os.environ)
             if not (found := self._discovery.find(final=update.final)):

@@ -13,22 +13,24 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from recorders.analysis.summary import Summary
-from recorders.capture import host, intake
-from recorders.capture.assembly import Capture
-from recorders.capture.exits import Exits
-from recorders.capture.failures import record_failure, record_signal
-from recorders.capture.intake import record, record_at
-from recorders.capture.pump import blank_summary
-from recorders.capture.spans import call, phase, section
-from recorders.capture.stacks import THREAD_PREFIX, Dumper
-from recorders.config import Config, check_run_name
+from recorders._threads import THREAD_PREFIX
+from recorders.capture import ring_writer
+from recorders.capture.blocks import call, phase, section
+from recorders.capture.drain_thread import blank_summary
+from recorders.capture.exceptions import record_failure, record_signal
+from recorders.capture.exit_hooks import Exits
+from recorders.capture.pipeline import Pipeline
+from recorders.capture.ring_writer import record, record_at
+from recorders.capture.stack_dumps import Dumper
+from recorders.config.load import load_config
+from recorders.config.schema import Config, check_run_name
 from recorders.events import Event
 from recorders.job.identity import identify
 from recorders.job.model import Job
-from recorders.journal.store import run_location
+from recorders.journal import host
+from recorders.journal.stores.local import run_location
 from recorders.registry import create_recorders
-from recorders.sources import load_config
+from recorders.summary import Summary
 
 if TYPE_CHECKING:
     from absl.flags import FlagValues
@@ -64,7 +66,7 @@ class Measurement:
         #: `DIR/RUN`, as `recorders report` takes it.
         self.run_dir = run_location(config.dir, job.run)
         self._over = self._forked = False
-        self._capture = Capture(config, job, self.run_dir, recorders)
+        self._capture = Pipeline(config, job, self.run_dir, recorders)
         self._pump = self._capture.pump
         self._exits = Exits(
             self.shutdown, self._pump.stepped_since, handle_sigterm=config.handle_sigterm
@@ -85,7 +87,7 @@ class Measurement:
         self._exits.note_current_exception()
         if _current is self:
             _current = None
-            intake.attach(None)
+            ring_writer.attach(None)
         self._exits.remove()
         deadline = time.monotonic() + self.config.shutdown_seconds
         self._pump.stop(deadline)
@@ -136,7 +138,7 @@ def initialize(config: Any = None, /, **keys: Any) -> Measurement:
     recorders = create_recorders(settings)
     shutdown()
     _current = measurement = Measurement(settings, job, recorders)
-    intake.attach(measurement._capture.intake)
+    ring_writer.attach(measurement._capture.intake)
     if not _follows_forks:
         _follows_forks = True
         os.register_at_fork(
@@ -161,9 +163,9 @@ def shutdown() -> None:
 
 def define_flags(flag_values: FlagValues | None = None) -> None:
     """Defines absl's `--recorder_type` and `--recorder_spec`. Calling it twice is harmless."""
-    from recorders import flags
+    from recorders.config import absl_flags
 
-    flags.define_flags(flag_values)
+    absl_flags.define_flags(flag_values)
 
 
 _forking: list[Dumper] = []
@@ -183,7 +185,7 @@ def _after_fork() -> None:
 def _in_child() -> None:
     global _current
     _forking.clear()
-    intake.attach(None)
+    ring_writer.attach(None)
     if _current:
         measurement, _current = _current, None
         measurement._leave_to_parent()

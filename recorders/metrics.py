@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from recorders.analysis.summary import Summary
 from recorders.job.model import Job
+from recorders.summary import Summary
 
 Labels = Mapping[str, str]
 _Readings = list[tuple[Labels, float | None]]

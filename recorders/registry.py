@@ -10,33 +10,21 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
+from recorders._moved import MOVED_MODULES
+from recorders._text import did_you_mean, printable
 from recorders.base import Recorder
-from recorders.config import Config
+from recorders.config.recorder_names import BUILT_IN, recorder_name
+from recorders.config.recorder_options import assign_options, mask
+from recorders.config.schema import Config
 from recorders.errors import ConfigError, RecordersError
-from recorders.options import assign_options, mask
-from recorders.spelling import suggestion
-from recorders.text import printable
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 __all__ = ["register_recorder"]
-
-#: Each built-in's module, and the modules that its extra, which has its name, installs.
-BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {
-    "gcp": ("recorders.gcp", ("google.cloud.monitoring_v3", "grpc", "grpc_status")),
-    "otel": ("recorders.otel", ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.common")),
-    "prometheus": ("recorders.prometheus", ("prometheus_client",)),
-    "tensorboard": ("recorders.tensorboard", ("tensorboard", "google_crc32c")),
-    "mlflow": ("recorders.mlflow", ("mlflow",)),
-    "wandb": ("recorders.wandb", ("wandb",)),
-    "log": ("recorders.log", ()),
-    "webhook": ("recorders.webhook", ()),
-    "capture": ("recorders.testing.capturing", ()),
-}
 
 _Class = TypeVar("_Class", bound=type[Recorder])
 _registered: dict[str, type[Recorder]] = {}
@@ -88,11 +76,6 @@ def register_recorder(name: str) -> Callable[[_Class], _Class]:
     return register
 
 
-def recorder_name(recorder_type: str) -> str:
-    """The registered name in one item of `recorder_type`."""
-    return recorder_type.rpartition(":")[2].strip()
-
-
 def create_recorders(config: Config) -> dict[str, Recorder]:
     """Builds the selected recorders, by registered name. No vendor's SDK is imported.
 
@@ -129,6 +112,7 @@ def find_recorder(recorder_type: str) -> type[Recorder]:
     module, name = recorder_type.rpartition(":")[0].strip(), recorder_name(recorder_type)
     if not re.fullmatch(r"(\w+(\.\w+)*)?", module) or not re.fullmatch(r"[\w-]+", name):
         raise _unknown(recorder_type, recorder_type)
+    module = MOVED_MODULES.get(module, module)
     if module in BUILT_IN:
         importlib.import_module(BUILT_IN[module][0])
     elif module and name in BUILT_IN and module != BUILT_IN[name][0]:
@@ -250,7 +234,7 @@ def _load_entry_point(entry_point: EntryPoint) -> None:
 def _unknown(recorder_type: str, name: str) -> UnknownRecorderError:
     known = known_names()
     return UnknownRecorderError(
-        f"Unknown recorder {recorder_type[:80]!r}.{suggestion(name, known)} "
+        f"Unknown recorder {recorder_type[:80]!r}.{did_you_mean(name, known)} "
         f"The known ones are {', '.join(known)}; put commas between several. For your own, write "
         "my.module:name, where that module has @register_recorder('name')."
     )

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Literal, Optional
 import pytest
 
 from recorders import ConfigError, Recorder, RecordersError
-from recorders.convert import WrongTypeError
-from recorders.options import UnknownOptionError
+from recorders.config.convert import WrongTypeError
+from recorders.config.load import load_config
+from recorders.config.recorder_options import UnknownOptionError
 from recorders.registry import (
     BUILT_IN,
     MissingExtraError,
@@ -23,7 +24,6 @@ from recorders.registry import (
     importing_sdk,
     register_recorder,
 )
-from recorders.sources import load_config
 from tests.support import cli, python
 
 if TYPE_CHECKING:
@@ -224,7 +224,7 @@ def test_built_ins_import_no_sdk_and_no_top_level_namesake():
     script = """
         import sys
         from recorders.registry import create_recorders
-        from recorders.sources import load_config
+        from recorders.config.load import load_config
 
         before = set(sys.modules)
         keys = {"recorder_type": sys.argv[1], "recorder_spec": ["webhook.url=http://127.0.0.1:9"]}

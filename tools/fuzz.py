@@ -16,13 +16,14 @@ import atheris
 
 with atheris.instrument_imports(include=["recorders"]):
     from recorders import RecordersError
-    from recorders.job.slurm import description
-    from recorders.job.slurm_commands import Address
-    from recorders.job.slurm_json import parse_jobs
-    from recorders.journal import format, jsonl
-    from recorders.journal.importing import convert
-    from tests.faults import journals
+    from recorders.interchange import jsonl
+    from recorders.interchange.importer import convert
+    from recorders.job.slurm.commands import Address
+    from recorders.job.slurm.describe import description
+    from recorders.job.slurm.parse import parse_jobs
+    from recorders.journal import format
     from tests.job import test_slurm_shapes as slurm_shapes
+    from tests.support import journals
 
 NAME = journals.name_of(journals.header())
 FRAMES = journals.frames_of(journals.header(), journals.story(steps=6))

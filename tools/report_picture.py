@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tests.report.histories import as_bytes, invoke, pretraining
+from tests.support.jsonl_runs import as_bytes, invoke, pretraining
 
 RATES = {
     "--price-per-accelerator-hour": 3,

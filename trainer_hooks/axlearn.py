@@ -17,10 +17,10 @@ from typing import Any
 import axlearn.common.measurement as theirs  # type: ignore[import-not-found]
 
 from recorders import ConfigError, Event
-from trainer_hooks._patches import Patches
-from trainer_hooks._session import Session, guarded
-from trainer_hooks._timeline import Mark
-from trainer_hooks._xla import JaxJob, Outputs
+from trainer_hooks._common.deferred_events import Mark
+from trainer_hooks._common.patches import Patches
+from trainer_hooks._common.session import Session, guarded
+from trainer_hooks._jax import JaxJob, Outputs
 
 __all__ = ["Bridge"]
 

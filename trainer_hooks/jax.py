@@ -11,9 +11,9 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from recorders import ConfigError, Event
-from trainer_hooks._patches import Patches
-from trainer_hooks._session import Session, guarded
-from trainer_hooks._xla import JaxJob, Outputs
+from trainer_hooks._common.patches import Patches
+from trainer_hooks._common.session import Session, guarded
+from trainer_hooks._jax import JaxJob, Outputs
 
 __all__ = ["MeasurementHook"]
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainer_hooks._lightning import MeasurementCallback
+    from trainer_hooks._callbacks.lightning import MeasurementCallback
 
 __all__ = ["MeasurementCallback"]
 
@@ -11,6 +11,6 @@ __all__ = ["MeasurementCallback"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from trainer_hooks import _lightning
+    from trainer_hooks._callbacks import lightning
 
-    return getattr(_lightning, name)
+    return getattr(lightning, name)

@@ -10,10 +10,10 @@ from types import CodeType, TracebackType
 from typing import Any, Generic, TypeVar
 
 from recorders import ConfigError, measurement
-from trainer_hooks._compilation import watch_torch_compile
-from trainer_hooks._session import Session
-from trainer_hooks._steps import Steps, record_values
-from trainer_hooks._unwinding import loop_code, raised_in
+from trainer_hooks._common.loop_exit import loop_code, raised_in
+from trainer_hooks._common.session import Session
+from trainer_hooks._common.steps import Steps, record_values
+from trainer_hooks._torch.compile_events import watch_torch_compile
 
 __all__ = ["Loop", "measure"]
 

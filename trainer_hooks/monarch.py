@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from recorders import ConfigError, measurement
-from trainer_hooks._session import Session
+from trainer_hooks._common.session import Session
 
 __all__ = ["measured", "watched"]
 

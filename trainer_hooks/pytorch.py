@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from recorders import ConfigError, Event, measurement
-from trainer_hooks._session import Session, guarded
-from trainer_hooks._steps import Steps
-from trainer_hooks._unwinding import loop_code
+from trainer_hooks._common.loop_exit import loop_code
+from trainer_hooks._common.session import Session, guarded
+from trainer_hooks._common.steps import Steps
 from trainer_hooks.loop import Loop
 
 if TYPE_CHECKING:
     import torch
 
-    from trainer_hooks._torch import Sections
+    from trainer_hooks._torch.sections import Sections
 
 __all__ = ["measure"]
 
@@ -76,7 +76,7 @@ class _Loader(Loop[_T]):
         super().__init__(loader, first_step, session)
 
     def _start(self, **known: Any) -> bool:
-        from trainer_hooks._torch import known_rank
+        from trainer_hooks._torch.sections import known_rank
 
         if not super()._start(**known_rank()):
             return False
@@ -134,7 +134,7 @@ class _Watch:
         self, optimizer: torch.optim.Optimizer, model: torch.nn.Module | None, first: int | None
     ) -> Steps:
         """Called at the start of each epoch, when the model is on its device and restored."""
-        from trainer_hooks._torch import ddp_of, known_rank, steps_on
+        from trainer_hooks._torch.sections import ddp_of, known_rank, steps_on
 
         new = self._steps is None
         if self._steps is None or self._measurement is not measurement.current():
@@ -168,7 +168,7 @@ class _Watch:
     def _add_sections(self, model: torch.nn.Module, steps: Steps) -> None:
         import torch
 
-        from trainer_hooks._torch import Sections
+        from trainer_hooks._torch.sections import Sections
 
         if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
             self._sections = Sections(model, steps)

@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 from recorders import ConfigError
 from recorders.overlays import DELETE, replace
-from trainer_hooks._session import guarded
+from trainer_hooks._common.session import guarded
 
 if TYPE_CHECKING:
     from torchx.specs import AppDef, Role  # type: ignore[import-untyped, unused-ignore]

@@ -1,1 +1,1 @@
-"""Gets events off the training thread: ring, pump, recorder threads and watchdog."""
+"""Runs inside the training process: takes events off the training thread, and watches it."""

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 
-from recorders.analysis import stalls
-from recorders.analysis.signs import ABORTED, may_wait_for_leader, place
-from recorders.analysis.state import Suspect
-from recorders.analysis.timeline import Timeline
-from recorders.capture.intake import Intake
-from recorders.capture.stacks import all_stacks
-from recorders.config import Config
+from recorders._encoding import NO_STEP
+from recorders._text import duration, printable
+from recorders.analysis.diagnosis.phrases import ABORTED, may_wait_for_leader, place
+from recorders.analysis.timeline import stall_rule
+from recorders.analysis.timeline.state import StallCandidate
+from recorders.analysis.timeline.timeline import Timeline
+from recorders.capture.ring_writer import RingWriter
+from recorders.capture.stack_dumps import all_stacks
+from recorders.config.schema import Config
 from recorders.events import Event
-from recorders.records import NO_STEP
-from recorders.text import duration, printable
 
 _log = logging.getLogger("recorders")
 #: The status of a process that the watchdog ends, as of one that `timeout` ends.
@@ -27,7 +27,7 @@ def gil_patience(config: Config) -> float:
     if config.abort_after_seconds is None:
         return max(limits.stall_after_seconds, 2 * config.drain_seconds)
     # Nothing can then tell what the process is in the middle of, so allow the longest limit.
-    longest = stalls.limit(limits, "", [], first_step=False) / 1e9
+    longest = stall_rule.limit(limits, "", [], first_step=False) / 1e9
     return max(
         config.abort_after_seconds, longest, *limits.stall_limits.values(), 2 * config.drain_seconds
     )
@@ -36,9 +36,9 @@ def gil_patience(config: Config) -> float:
 class Watchdog:
     """Runs on the pump, just after a drain."""
 
-    def __init__(self, config: Config, timeline: Timeline, intake: Intake) -> None:
+    def __init__(self, config: Config, timeline: Timeline, intake: RingWriter) -> None:
         self._config, self._timeline, self._intake = config, timeline, intake
-        self._stall: Suspect | None = None
+        self._stall: StallCandidate | None = None
         #: Whether the log has had a warning of it.
         self._warned = False
         self._checked = 0
@@ -50,7 +50,7 @@ class Watchdog:
         clockwork, before = self._timeline.meter.clockwork, self._stall
         attempt, since, self._checked = clockwork.attempt, self._checked, now
         stalled = [span for span in clockwork.open_spans(now) if self._is_stall(span)]
-        ended: list[Suspect] = []
+        ended: list[StallCandidate] = []
         if attempt and not attempt.verdict:
             recent = attempt.suspects[-_RECENT_SUSPECTS:]
             ended = [span for span in recent if span.end > since and self._is_stall(span)]
@@ -61,18 +61,18 @@ class Watchdog:
         elif ended and not before:
             # It began and ended with no check in between, as when native code held the GIL.
             step = None if ended[-1].step == NO_STEP else ended[-1].step
-            self._note(ended[-1], stalls.phase_name(ended[-1].label), step, {})
-            self._warn(ended[-1], stalls.phase_name(ended[-1].label), step, "")
+            self._note(ended[-1], stall_rule.phase_name(ended[-1].label), step, {})
+            self._warn(ended[-1], stall_rule.phase_name(ended[-1].label), step, "")
             self._recover(ended[-1])
         if stalled:
             self._attend(stalled[-1], now)
         return self._stall is not before or bool(ended)
 
-    def _is_stall(self, span: Suspect) -> bool:
-        limit = stalls.limit(self._config.limits, span.label, span.earlier, span.first_step)
+    def _is_stall(self, span: StallCandidate) -> bool:
+        limit = stall_rule.limit(self._config.limits, span.label, span.earlier, span.first_step)
         return span.own > limit
 
-    def _attend(self, stall: Suspect, now: int) -> None:
+    def _attend(self, stall: StallCandidate, now: int) -> None:
         step, phase, _ = self._timeline.meter.clockwork.position(now)
         if not self._stall:
             self._stall = stall
@@ -86,12 +86,14 @@ class Watchdog:
             _log.error("Ending the process (abort_after_seconds): %s.", reason)
             self._intake.note(Event.EXIT, {"code": ABORT_STATUS, "reason": reason})
 
-    def _note(self, stall: Suspect, phase: str, step: int | None, more: dict[str, str]) -> None:
+    def _note(
+        self, stall: StallCandidate, phase: str, step: int | None, more: dict[str, str]
+    ) -> None:
         self._warned = False
         details = {"phase": phase, "step": step, "seconds": stall.own / 1e9}
         self._intake.note(Event.STALL, {**details, **more})
 
-    def _warn(self, stall: Suspect, phase: str, step: int | None, more: str) -> None:
+    def _warn(self, stall: StallCandidate, phase: str, step: int | None, more: str) -> None:
         job = self._timeline.job
         if may_wait_for_leader(job, self._config.limits, phase, stall.own):
             return
@@ -105,7 +107,7 @@ class Watchdog:
             more,
         )
 
-    def _recover(self, stall: Suspect) -> None:
+    def _recover(self, stall: StallCandidate) -> None:
         seconds = stall.own / 1e9
         if self._warned:
             _log.warning("Rank %d recovered after %s.", self._timeline.job.rank, duration(seconds))

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from recorders.job.slurm import Description, Role, describe
-from recorders.text import printable
+from recorders._text import printable
+from recorders.job.slurm.describe import Description, Role, describe
 
 _STYLES = {"RUNNING": "green", "COMPLETED": "green", "PENDING": "yellow", "UNKNOWN": "yellow"}
 

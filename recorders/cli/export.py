@@ -11,13 +11,13 @@ from typing import BinaryIO, cast
 
 import click
 
-from recorders.analysis.timeline import Header, Timeline
-from recorders.cli._reading import output, progress
+from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.cli._io import output, progress
 from recorders.events import Entry
-from recorders.journal.jsonl import lines
-from recorders.journal.parquet import write_parquet
-from recorders.report.trace import write_trace
-from recorders.runs import Run
+from recorders.interchange.jsonl import lines
+from recorders.interchange.parquet import write_parquet
+from recorders.interchange.perfetto import write_trace
+from recorders.runs.run import Run
 
 
 def _processes(

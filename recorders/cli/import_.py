@@ -11,13 +11,13 @@ from typing import IO, Any
 
 import click
 
-from recorders.cli._reading import progress
+from recorders._text import printable
+from recorders.cli._io import progress
 from recorders.errors import JournalError
-from recorders.journal import importing
-from recorders.journal.fields import shown
-from recorders.report.wording import count
-from recorders.runs import Run
-from recorders.text import printable
+from recorders.interchange import importer
+from recorders.interchange.fields import shown
+from recorders.report.formatting import count
+from recorders.runs.run import Run
 
 
 class _Watched(io.FileIO):
@@ -60,13 +60,13 @@ def command(files: tuple[str, ...], into: str, only_run: str | None) -> None:
     """
     run = Run(into).refresh()
     with contextlib.closing(_opened(files)) as streams:  # type: ignore[type-var]
-        haul = importing.read(streams, only_run)
+        haul = importer.read(streams, only_run)
     events = len(haul.table.times)
     name = run.leader.run if run.processes else run.store.location.rpartition("/")[2]
     if sys.stderr.isatty() and events > 200_000:
         click.echo(f"Putting {events:,} events in order and writing them...", err=True)
-    journals, new = importing.journals(haul, run.processes, name)
-    importing.commit(run.store, journals)
+    journals, new = importer.journals(haul, run.processes, name)
+    importer.commit(run.store, journals)
     repeated = f"; {events - new:,} were already there" if events > new else ""
     click.echo(f"Imported {count(new, 'event')} into {printable(into)}{repeated}.")
     if haul.skipped:

@@ -11,12 +11,13 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from recorders._text import printable
 from recorders.base import Recorder
-from recorders.convert import describe
+from recorders.config.convert import describe
+from recorders.config.recorder_names import recorder_name
+from recorders.config.recorder_options import REQUIRED, is_secret, options_of
 from recorders.errors import ConfigError
-from recorders.options import REQUIRED, is_secret, options_of
-from recorders.registry import check_extra, find_recorder, known_names, recorder_name
-from recorders.text import printable
+from recorders.registry import check_extra, find_recorder, known_names
 
 
 @click.command("list")

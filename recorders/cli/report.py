@@ -13,13 +13,13 @@ from typing import Any
 
 import click
 
-from recorders.analysis.rules import Rates
-from recorders.analysis.summary import Summary, strict_json
-from recorders.cli._reading import output, progress
+from recorders._text import printable
+from recorders.analysis.timeline.settings import Rates
+from recorders.cli._io import output, progress
 from recorders.errors import JournalError, RecordersError
-from recorders.journal.times import parse_time
-from recorders.runs import Run
-from recorders.text import printable
+from recorders.interchange.timestamps import parse_time
+from recorders.runs.run import Run
+from recorders.summary import Summary, strict_json
 
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _AGE_PART = r"(\d{1,9}(?:\.\d+)?) ?(min|[smhdw]) ?"
@@ -127,7 +127,7 @@ def command(
     if group_by is not None:
         return _show_many([summary], {}, group_by, as_json)
     if html is not None:
-        from recorders.report.html import render
+        from recorders.report.html.page import render
 
         with progress("Drawing") as advance, output(html) as file:
             file.write(render(run, summary, advance).encode())
@@ -177,7 +177,7 @@ def _read_children(
 def _show_many(
     summaries: list[Summary], unreadable: dict[str, str], key: str | None, as_json: bool
 ) -> None:
-    from recorders.report.fleet import group_by
+    from recorders.report.groups import group_by
 
     for message in unreadable.values():
         click.echo(f"Left out: {printable(message)}", err=True)

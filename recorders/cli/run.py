@@ -12,9 +12,9 @@ from typing import NoReturn
 
 import click
 
-from recorders.config import check_run_name
-from recorders.text import printable
-from recorders.wrapping import Life, record_end, supervise
+from recorders._text import printable
+from recorders.config.schema import check_run_name
+from recorders.runs.supervisor import ChildResult, record_end, supervise
 
 #: A stalled file system must not keep the scheduler from restarting the job.
 _SAVE_SECONDS = 30.0
@@ -60,7 +60,7 @@ def _say(words: str) -> None:
         click.echo(f"recorders run: {words}", err=True)
 
 
-def _save(life: Life, environ: dict[str, str]) -> None:
+def _save(life: ChildResult, environ: dict[str, str]) -> None:
     try:
         run_dir = record_end(life, environ)
     except Exception as error:

@@ -17,16 +17,16 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from recorders.analysis.summary import Summary
-from recorders.config import Config
+from recorders._text import printable
+from recorders.config.load import load_config
+from recorders.config.schema import Config
 from recorders.errors import JournalError
 from recorders.registry import create_recorders
-from recorders.relay import Relay
-from recorders.report import live, wording
-from recorders.report.live import RankState
-from recorders.runs import Run
-from recorders.sources import load_config
-from recorders.text import printable
+from recorders.report import formatting, watch_view
+from recorders.report.watch_view import RankState
+from recorders.runs.forward import Relay
+from recorders.runs.run import Run
+from recorders.summary import Summary
 
 #: The steps of all other ranks together that are kept for comparing them, and the least for one.
 _KEPT_ROWS, _LEAST_ROWS = 4_000_000, 2000
@@ -67,17 +67,20 @@ class _Lines(_Json):
         state = (summary.stalled, len(summary.attempts), [rank.state for rank in states])
         if state != self._state or (summary.outcome == "running" and time.monotonic() > self._due):
             self._state, self._due = state, time.monotonic() + _QUIET_SECONDS
-            self._print(live.headline(summary, states))
-        news = {(f.id, f.ongoing): live.finding_line(f) for f in summary.findings}
-        for key, line in (*news.items(), *((w, live.warning_line(w)) for w in summary.warnings)):
+            self._print(watch_view.headline(summary, states))
+        news = {(f.id, f.ongoing): watch_view.finding_line(f) for f in summary.findings}
+        for key, line in (
+            *news.items(),
+            *((w, watch_view.warning_line(w)) for w in summary.warnings),
+        ):
             if key not in self._told:
                 self._told.add(key)
                 self._print(line)
         if first and states:
-            self._console.print(live.rank_table(states, summary.findings, _PIPED_ROWS))
+            self._console.print(watch_view.rank_table(states, summary.findings, _PIPED_ROWS))
 
     def _print(self, line: Text) -> None:
-        self._console.print(Text(f"{wording.moment(time.time())} ") + line, soft_wrap=True)
+        self._console.print(Text(f"{formatting.moment(time.time())} ") + line, soft_wrap=True)
 
 
 class _Screen:
@@ -86,7 +89,7 @@ class _Screen:
 
     def show(self, summary: Summary, states: list[RankState]) -> None:
         self._display.update(
-            live.screen(summary, states, *self._display.console.size), refresh=True
+            watch_view.screen(summary, states, *self._display.console.size), refresh=True
         )
 
     def say(self, words: str) -> None:
@@ -181,7 +184,7 @@ def _look(run: Run, view: _View, relay: Relay) -> Summary | None:
         return None
     summary = run.summary()
     relay.feed(summary)
-    view.show(summary, live.rank_states(run.ranks))
+    view.show(summary, watch_view.rank_states(run.ranks))
     return summary
 
 

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from recorders.job.launch import Environ, Launch, text
+from recorders.job.launcher_env import Environ, LauncherInfo, text
 from recorders.job.launchers import PLACEMENT_VARIABLES, STORED_VARIABLES, read_launchers
 from recorders.job.model import DEFAULT_ROLE, Job
-from recorders.job.naming import name_from_command, safe_name
+from recorders.job.run_name import name_from_command, safe_name
 
 if TYPE_CHECKING:
-    from recorders.config import Config
+    from recorders.config.schema import Config
 
 __all__ = ["PLACEMENT_VARIABLES", "detect_role", "identify"]
 
@@ -32,7 +32,7 @@ def identify(config: Config, environ: Environ) -> Job:
     """
     launches = read_launchers(environ)
     inward = launches[::-1]
-    placed = next((launch for launch in inward if launch.rank is not None), Launch(""))
+    placed = next((launch for launch in inward if launch.rank is not None), LauncherInfo(""))
     rank, world_size = _rank_and_size(config, placed)
     role = config.role or _role(launches) or DEFAULT_ROLE
     host = text(environ, "RECORDERS_HOST") or _first(launch.host for launch in launches)
@@ -67,11 +67,11 @@ def _first(values: Iterable[str]) -> str:
     return next(filter(None, values), "")
 
 
-def _role(launches: list[Launch]) -> str:
+def _role(launches: list[LauncherInfo]) -> str:
     return _first(launch.role for launch in reversed(launches))
 
 
-def _rank_and_size(config: Config, placed: Launch) -> tuple[int, int]:
+def _rank_and_size(config: Config, placed: LauncherInfo) -> tuple[int, int]:
     rank = config.rank
     if rank is None:
         rank = 0 if config.world_size == 1 else placed.rank or 0
@@ -80,13 +80,15 @@ def _rank_and_size(config: Config, placed: Launch) -> tuple[int, int]:
     return rank, config.world_size or max(size or 1, rank + 1)
 
 
-def _local_rank(inward: list[Launch], placed: Launch, rank: int) -> int:
+def _local_rank(inward: list[LauncherInfo], placed: LauncherInfo, rank: int) -> int:
     # An outer launcher's local rank is ours only if it counts the same processes.
     known = [launch.local_rank for launch in inward if launch is placed or launch.rank == rank]
     return next((local_rank for local_rank in known if local_rank is not None), 0)
 
 
-def _leads(config: Config, launches: list[Launch], placed: Launch, role: str, rank: int) -> bool:
+def _leads(
+    config: Config, launches: list[LauncherInfo], placed: LauncherInfo, role: str, rank: int
+) -> bool:
     order = config.role_order
     if role not in order:
         return rank == 0 and all(launch.first_role for launch in launches)

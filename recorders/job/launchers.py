@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from recorders.job.launch import Environ, Launch, decoded, number, text
-from recorders.job.slurm_environment import slurm
+from recorders.job.launcher_env import Environ, LauncherInfo, decoded, number, text
+from recorders.job.slurm.env import slurm
 
 #: Ours, for a manifest or a hook to fill in where the launcher sets no variable. Not config keys.
 PLACEMENT_VARIABLES = (
@@ -36,20 +36,20 @@ STORED_VARIABLES = (
 _VERTEX_TRAINERS = ("workerpool0", "chief", "master", "workerpool1", "worker")
 
 
-def read_launchers(environ: Environ) -> list[Launch]:
+def read_launchers(environ: Environ) -> list[LauncherInfo]:
     """Every launcher that is recognised, outermost first."""
     launches = [launch for read in _READERS if (launch := read(environ))]
     launches += filter(None, (_torch(environ, launches), _jax(environ)))
     return launches
 
 
-def _sagemaker(environ: Environ) -> Launch | None:
+def _sagemaker(environ: Environ) -> LauncherInfo | None:
     name, host = text(environ, "TRAINING_JOB_NAME"), text(environ, "SM_CURRENT_HOST")
     if not name and not host:
         return None
     hosts = decoded(environ, "SM_HOSTS")
     rank = hosts.index(host) if isinstance(hosts, list) and host in hosts else None
-    return Launch(
+    return LauncherInfo(
         "sagemaker",
         run=name and f"sagemaker-{name}",
         job_id=name and f"sagemaker://{name}",
@@ -60,7 +60,7 @@ def _sagemaker(environ: Environ) -> Launch | None:
     )
 
 
-def _vertex(environ: Environ) -> Launch | None:
+def _vertex(environ: Environ) -> LauncherInfo | None:
     job = text(environ, "CLOUD_ML_JOB_ID")
     pool, index, sizes = _vertex_task(decoded(environ, "CLUSTER_SPEC"))
     if not job and not pool:
@@ -68,7 +68,7 @@ def _vertex(environ: Environ) -> Launch | None:
     trains = not pool or pool in _VERTEX_TRAINERS
     pools = _VERTEX_TRAINERS if trains else (pool,)
     rank = sum(sizes.get(name, 0) for name in pools[: pools.index(pool)]) + index if pool else None
-    return Launch(
+    return LauncherInfo(
         "vertex",
         # The trials of a tuning job are separate trainings.
         run=job and "-".join(filter(None, ("vertex", job, text(environ, "CLOUD_ML_TRIAL_ID")))),
@@ -93,7 +93,7 @@ def _vertex_task(spec: Any) -> tuple[str, int, dict[str, int]]:
     return "", 0, {}
 
 
-def _kubernetes(environ: Environ) -> Launch | None:
+def _kubernetes(environ: Environ) -> LauncherInfo | None:
     index = number(environ, "JOB_COMPLETION_INDEX")
     name = text(environ, "RECORDERS_JOB_NAME")
     if index is None and not name and not text(environ, "KUBERNETES_SERVICE_HOST"):
@@ -108,7 +108,7 @@ def _kubernetes(environ: Environ) -> Launch | None:
     size = (pods or 1) * jobs if jobs else pods
     if (node := number(environ, "PET_NODE_RANK")) is not None:
         index, size = node, number(environ, "PET_NNODES")
-    return Launch(
+    return LauncherInfo(
         "kubernetes",
         run=name and "-".join(filter(None, ("k8s", name, uid))),
         job_id=name and f"kubernetes://{name}",
@@ -130,13 +130,13 @@ def _unmapped_job_name(environ: Environ, index: int | None) -> str:
     return pod.removesuffix(f"-{index}") if pod.endswith(f"-{index}") else ""
 
 
-def _torchx(environ: Environ) -> Launch | None:
+def _torchx(environ: Environ) -> LauncherInfo | None:
     handle, replica = text(environ, "TORCHX_JOB_ID"), number(environ, "RECORDERS_REPLICA")
     if not handle and replica is None:
         return None
     app = re.sub(r"^[^/]*://[^/]*/", "", handle)
     experiment = text(environ, "TORCHX_TRACKING_EXPERIMENT_NAME")
-    return Launch(
+    return LauncherInfo(
         "torchx",
         run=app and f"torchx-{app}",
         job_id=handle,
@@ -147,17 +147,17 @@ def _torchx(environ: Environ) -> Launch | None:
     )
 
 
-def _tpu(environ: Environ) -> Launch | None:
+def _tpu(environ: Environ) -> LauncherInfo | None:
     worker = number(environ, "TPU_WORKER_ID")
     hosts = text(environ, "TPU_WORKER_HOSTNAMES").count(",") + 1
     slices = number(environ, "MEGASCALE_NUM_SLICES") or 1
     if worker is None:
         return None
     rank = (number(environ, "MEGASCALE_SLICE_ID") or 0) * hosts + worker
-    return Launch("tpu", rank=rank, world_size=hosts * slices, replica=rank)
+    return LauncherInfo("tpu", rank=rank, world_size=hosts * slices, replica=rank)
 
 
-def _ray(environ: Environ) -> Launch | None:
+def _ray(environ: Environ) -> LauncherInfo | None:
     job, cluster = text(environ, "RAY_JOB_ID"), text(environ, "RAY_CLUSTER_NAME")
     try:
         ray = sys.modules["ray"]
@@ -169,20 +169,22 @@ def _ray(environ: Environ) -> Launch | None:
         pass
     if not job:
         return None
-    return Launch("ray", run="-".join(filter(None, ("ray", cluster, job))), job_id=f"ray://{job}")
+    return LauncherInfo(
+        "ray", run="-".join(filter(None, ("ray", cluster, job))), job_id=f"ray://{job}"
+    )
 
 
-def _monarch(environ: Environ) -> Launch | None:
+def _monarch(environ: Environ) -> LauncherInfo | None:
     job = text(environ, "HYPERACTOR_EXECUTION_ID")
-    return Launch("monarch", run=f"monarch-{job}", job_id=f"monarch://{job}") if job else None
+    return LauncherInfo("monarch", run=f"monarch-{job}", job_id=f"monarch://{job}") if job else None
 
 
-def _mpi(environ: Environ) -> Launch | None:
+def _mpi(environ: Environ) -> LauncherInfo | None:
     # OMPI_COMM_WORLD_NODE_RANK counts the processes of a node, so it gives no replica.
     if (rank := number(environ, "OMPI_COMM_WORLD_RANK")) is None:
         return None
     job = text(environ, "PMIX_NAMESPACE").removeprefix("prterun-").replace("@", "-")
-    return Launch(
+    return LauncherInfo(
         "openmpi",
         run=job and f"mpi-{job}",
         job_id=job and f"openmpi://{job}",
@@ -192,7 +194,7 @@ def _mpi(environ: Environ) -> Launch | None:
     )
 
 
-def _torch(environ: Environ, outer: list[Launch]) -> Launch | None:
+def _torch(environ: Environ, outer: list[LauncherInfo]) -> LauncherInfo | None:
     """torchrun, and all that imitates it: Ray Train, Lightning, DeepSpeed, a shell script."""
     rank, size = number(environ, "RANK"), number(environ, "WORLD_SIZE")
     local_rank, node = number(environ, "LOCAL_RANK"), number(environ, "GROUP_RANK", "NODE_RANK")
@@ -204,7 +206,7 @@ def _torch(environ: Environ, outer: list[Launch]) -> Launch | None:
     launcher = "torchrun" if job else "torch"
     job = "" if job.lower() == "none" else job
     role = text(environ, "ROLE_NAME")
-    return Launch(
+    return LauncherInfo(
         launcher,
         run=job and f"torchrun-{job}",
         job_id=job and f"torchrun://{job}",
@@ -227,10 +229,12 @@ def _torch_group() -> tuple[int, int] | None:
     return None
 
 
-def _rank_from_local(environ: Environ, outer: list[Launch]) -> int | None:
+def _rank_from_local(environ: Environ, outer: list[LauncherInfo]) -> int | None:
     """Lightning starts a node's processes itself, and tells them their local rank but no rank."""
     local_rank, size = number(environ, "LOCAL_RANK"), number(environ, "WORLD_SIZE")
-    parent = next((launch for launch in reversed(outer) if launch.rank is not None), Launch(""))
+    parent = next(
+        (launch for launch in reversed(outer) if launch.rank is not None), LauncherInfo("")
+    )
     if local_rank is None or (
         parent.local_rank == local_rank and size in (None, parent.world_size)
     ):
@@ -242,16 +246,16 @@ def _rank_from_local(environ: Environ, outer: list[Launch]) -> int | None:
     return ((parent.rank or 0) if node is None else node) * (per_node or size or 1024) + local_rank
 
 
-def _jax(environ: Environ) -> Launch | None:
+def _jax(environ: Environ) -> LauncherInfo | None:
     # Asking jax itself would start its backend, after which it cannot be made distributed.
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     rank, size = getattr(state, "process_id", None), getattr(state, "num_processes", None)
     if getattr(state, "client", None) is None or not isinstance(rank, int):
         rank, size = number(environ, "JAX_PROCESS_ID"), number(environ, "JAX_NUM_PROCESSES")
-    return None if rank is None else Launch("jax", rank=rank, world_size=size)
+    return None if rank is None else LauncherInfo("jax", rank=rank, world_size=size)
 
 
-_READERS: tuple[Callable[[Environ], Launch | None], ...] = (
+_READERS: tuple[Callable[[Environ], LauncherInfo | None], ...] = (
     slurm,
     _sagemaker,
     _vertex,

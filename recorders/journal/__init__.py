@@ -1,1 +1,1 @@
-"""The append-only files of a run: format, writer, reader, import and export."""
+"""Where events are kept: the ring, the journal's files, and their writer and reader."""

@@ -15,15 +15,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple, TypeVar
 
-from recorders.analysis.meter import Note
-from recorders.analysis.rules import Limits, Rates
-from recorders.analysis.state import Mark
-from recorders.analysis.timeline import Header, Part, Rollup
+from recorders._encoding import NOTED, RECORD, Batch
+from recorders.analysis.timeline.dispatch import Note
+from recorders.analysis.timeline.settings import Rates, StallLimits
+from recorders.analysis.timeline.state import Totals
+from recorders.analysis.timeline.timeline import Header, Part, Rollup
 from recorders.errors import JournalError
 from recorders.events import Event
 from recorders.job.model import Job
-from recorders.journal import checks
-from recorders.records import NOTED, RECORD, Batch
+from recorders.journal import validate
 
 VERSION = 1
 #: Rollups are derived from the records. A reader ignores those of another version and replays the
@@ -153,7 +153,7 @@ def decode_header(payload: bytes, where: str) -> Header:
             f"{where} has journal format {version}, and this release reads formats up to "
             f"{VERSION}. Upgrade recorders to read it."
         )
-    limits = _build(Limits(), data.get("limits"))
+    limits = _build(StallLimits(), data.get("limits"))
     if not all(map(_amount, [limits.stall_after_seconds, *limits.stall_limits.values()])):
         raise ValueError("bad limits")
     header = _build(
@@ -164,7 +164,7 @@ def decode_header(payload: bytes, where: str) -> Header:
         rates=_build(Rates(), data.get("rates")),
         window_seconds=tuple(x for x in _list(data.get("window_seconds")) if _amount(x)),
     )
-    return checks.header(header)
+    return validate.header(header)
 
 
 def _load(data: bytes) -> Any:
@@ -223,16 +223,16 @@ def decode_batch(payload: bytes) -> Batch:
     try:
         first, length = _BATCH.unpack_from(payload)
         records = payload[_BATCH.size + length :]
-        checks.records(first, records)
+        validate.records(first, records)
         if not length:
             return Batch(first, records)
         extras = _mapping(_load(payload[_BATCH.size : _BATCH.size + length]))
         return Batch(
             first,
             records,
-            checks.names(_mapping(extras.get("names", {}))),
-            {int(key): checks.details(n) for key, n in _mapping(extras.get("notes", {})).items()},
-            [checks.late_value(item) for item in _list(extras.get("late", []))],
+            validate.names(_mapping(extras.get("names", {}))),
+            {int(key): validate.details(n) for key, n in _mapping(extras.get("notes", {})).items()},
+            [validate.late_value(item) for item in _list(extras.get("late", []))],
         )
     except (struct.error, TypeError, OverflowError) as error:
         raise ValueError("not a batch") from error
@@ -242,14 +242,14 @@ def loose_batch(
     first: int, records: bytes, names: Mapping[int, str], notes: Mapping[int, bytes]
 ) -> Batch:
     """A batch from what a ring holds. Raises ValueError."""
-    checks.records(first, records)
-    details = {number: checks.details(_load(note)) for number, note in notes.items()}
+    validate.records(first, records)
+    details = {number: validate.details(_load(note)) for number, note in notes.items()}
     # A ring keeps few notes. Without its own, a failure that was survived would read as fatal.
     if not records[16 :: RECORD.size].isascii():
         for _, number, tag in RECORD.iter_unpack(records):
             if tag & 0xFF == NOTED | Event.FAILURE.value:
                 details.setdefault(number, {"fatal": False})
-    return Batch(first, records, checks.names(names), details)
+    return Batch(first, records, validate.names(names), details)
 
 
 def encode_rollup(rollup: Rollup, covered: int) -> bytes:
@@ -286,8 +286,8 @@ def decode_rollup(payload: bytes) -> tuple[Rollup, int]:
         }
         notes = [Note(*note) for note in notes]
         rollup = Rollup(
-            tuple(before), tuple(after), Mark(*mark), notes, owns, jumps, dict(parts), state
+            tuple(before), tuple(after), Totals(*mark), notes, owns, jumps, dict(parts), state
         )
     except (struct.error, TypeError, AttributeError) as error:
         raise ValueError("not a rollup") from error
-    return checks.rollup(rollup), covered
+    return validate.rollup(rollup), covered

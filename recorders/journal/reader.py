@@ -7,13 +7,13 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
-from recorders.analysis.state import State, restore, snapshot
-from recorders.analysis.timeline import Header, Replay, Rollup, Timeline
+from recorders._encoding import NO_STEP, RECORD, Batch
+from recorders.analysis.timeline.state import State, restore, snapshot
+from recorders.analysis.timeline.timeline import Header, Replay, Rollup, Timeline
 from recorders.events import Event
-from recorders.journal import checks, format
+from recorders.journal import format, validate
 from recorders.journal.format import Frame
-from recorders.journal.store import Store
-from recorders.records import NO_STEP, RECORD, Batch
+from recorders.journal.stores.local import Store
 
 _CHUNK = 4 << 20
 _NAMED_DAMAGE = 5
@@ -66,7 +66,7 @@ def _replay(store: Store, name: str, start: int, end: int) -> tuple[bytes, Itera
     if frames and frames[0].kind == format.ROLLUP:
         with contextlib.suppress(ValueError):
             rollup = format.decode_rollup(frames[0].payload)[0]
-            checks.state(restore(rollup.state), rollup)
+            validate.state(restore(rollup.state), rollup)
             return rollup.state, batches_in(frames)
     return snapshot(State()), batches_in(frames)
 
@@ -212,7 +212,7 @@ class ProcessReader:
                 )
                 position, anchor, reached = frame.end, here, rollup.after
             if rollups:
-                checks.state(restore(rollups[-1][0].state), rollups[-1][0])
+                validate.state(restore(rollups[-1][0].state), rollups[-1][0])
             self.timeline.adopt(rollups)
         except ValueError:
             self._trust_rollups = False

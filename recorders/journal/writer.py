@@ -6,15 +6,15 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from recorders import records
-from recorders.analysis.timeline import Header, Timeline
+from recorders import _encoding
+from recorders._encoding import Batch
+from recorders.analysis.timeline.timeline import Header, Timeline
 from recorders.events import Entry
 from recorders.journal import format
-from recorders.journal.store import Store
-from recorders.records import Batch
+from recorders.journal.stores.local import Store
 
 
-class Framer:
+class FrameWriter:
     """Feeds a timeline, and gives the bytes to append, with a rollup whenever one is due."""
 
     def __init__(self, header: Header) -> None:
@@ -37,9 +37,9 @@ class Framer:
 
 def journal_bytes(header: Header, entries: Iterable[Entry]) -> Iterator[bytes]:
     """A whole journal. The entries' times are on the header's clock, and in order."""
-    framer = Framer(header)
+    framer = FrameWriter(header)
     yield format.encode_header(header)
-    for batch in records.encode(entries):
+    for batch in _encoding.encode(entries):
         yield framer.add(batch)
     yield framer.rollup()
 

@@ -1,1 +1,1 @@
-"""Presents a summary: terminal, HTML and trace."""
+"""Presents a summary in the terminal and as a page."""

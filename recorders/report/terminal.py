@@ -9,11 +9,11 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from recorders.analysis.summary import Incident, Summary
-from recorders.report import wording
-from recorders.report.fleet import Group
-from recorders.report.wording import money, percent
-from recorders.text import duration, printable
+from recorders._text import duration, printable
+from recorders.report import formatting
+from recorders.report.formatting import money, percent
+from recorders.report.groups import Group
+from recorders.summary import Incident, Summary
 
 _COLORS = {
     "productive": "green",
@@ -135,7 +135,7 @@ def _report(screen: _Screen, summary: Summary, room: _Room) -> list[Text]:
         list(_sentences(screen, summary, room)),
     ]
     left_out = [
-        wording.count(len(items) - shown, noun)
+        formatting.count(len(items) - shown, noun)
         for items, shown, noun in (
             (summary.attempts, room.attempts, "attempt"),
             (summary.incidents, room.incidents, "incident"),
@@ -163,11 +163,11 @@ def _answer(screen: _Screen, summary: Summary) -> list[Text]:
         ": ",
         Text(f"goodput {percent(summary.goodput)}", "bold"),
         f" of {duration(summary.elapsed_seconds)}, ",
-        screen.text(wording.state(summary), style),
+        screen.text(formatting.state(summary), style),
     )
     # A figure is never broken across lines.
     row = ""
-    for figure in wording.figures(summary):
+    for figure in formatting.figures(summary):
         if row and len(row) + len(figure) + 3 > screen.width:
             lines.append(Text(row + ","))
             row = ""
@@ -176,7 +176,7 @@ def _answer(screen: _Screen, summary: Summary) -> list[Text]:
 
 
 def _bars(screen: _Screen, summary: Summary, limit: int) -> list[Text]:
-    ranked, elapsed = wording.ranked(summary), summary.elapsed_seconds
+    ranked, elapsed = formatting.ranked(summary), summary.elapsed_seconds
     shown = ranked if len(ranked) <= limit + 1 else ranked[:limit]
     rest = ranked[len(shown) :]
     rows = [(name, seconds, summary.cost.get(name, 0)) for name, seconds in shown]
@@ -204,10 +204,10 @@ def _attempts(screen: _Screen, summary: Summary, limit: int) -> list[Text]:
     rows: list[list[Text | str]] = [
         [
             str(number),
-            wording.moment(attempt.start),
+            formatting.moment(attempt.start),
             duration(attempt.end - attempt.start),
-            wording.steps(attempt),
-            screen.text(wording.ending(attempt), _COLORS.get(attempt.outcome, "yellow")),
+            formatting.steps(attempt),
+            screen.text(formatting.ending(attempt), _COLORS.get(attempt.outcome, "yellow")),
         ]
         for number, attempt in list(enumerate(summary.attempts, 1))[-limit:]
     ]
@@ -223,15 +223,15 @@ def _short(seconds: float) -> str:
 def _incidents(screen: _Screen, summary: Summary, limit: int) -> list[Text]:
     def row(bill: Incident) -> list[Text | str]:
         return [
-            wording.happening(bill),
+            formatting.happening(bill),
             "-" if bill.step is None else str(bill.step),
-            *(_short(getattr(bill, part)) for part in wording.BILL.values()),
+            *(_short(getattr(bill, part)) for part in formatting.BILL.values()),
             Text(_short(bill.seconds), "bold"),
             "" if bill.cost is None else money(bill.cost),
         ]
 
-    rows = [row(bill) for bill in wording.costliest(summary.incidents, limit)]
-    head = ["Incident", "step", *wording.BILL, "total", "cost" if summary.cost else ""]
+    rows = [row(bill) for bill in formatting.costliest(summary.incidents, limit)]
+    head = ["Incident", "step", *formatting.BILL, "total", "cost" if summary.cost else ""]
     return screen.headed([head, *rows], "<>>>>>>>>") if rows else []
 
 
@@ -239,7 +239,7 @@ def _sentences(screen: _Screen, summary: Summary, room: _Room) -> Iterator[Text]
     def labelled(label: str, style: str, words: str) -> list[Text]:
         return screen.sentence(Text(f"{label}: ", f"bold {style}"), screen.text(words), indent=2)
 
-    urgent = wording.most_urgent(summary.findings)
+    urgent = formatting.most_urgent(summary.findings)
     for finding in sorted(urgent[: room.findings], key=lambda found: found.time or 0):
         yield from labelled(finding.kind.capitalize(), "red", finding.message)
     for advice in summary.advice[: room.advice]:
@@ -287,7 +287,7 @@ def print_groups(key: str, groups: Sequence[Group], console: Console) -> None:
             screen.bar(group.goodput, 12, "green") if screen.width >= 100 else "",
             str(len(group.runs)),
             duration(group.elapsed_seconds),
-            wording.amount(group.accelerator_hours),
+            formatting.amount(group.accelerator_hours),
             _biggest_loss(group.seconds),
             "" if group.cost is None else money(group.cost),
         ]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import grpc
 from google.api.metric_pb2 import MetricDescriptor  # type: ignore[import-untyped]
 
-from recorders._gcp import limits
+from recorders.backends.cloud_monitoring import limits
 
 _SECOND = 10**9
 _MILLISECOND = 10**6

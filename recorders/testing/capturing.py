@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import ClassVar
 
-from recorders.analysis.summary import Summary
 from recorders.base import Recorder, Update
 from recorders.errors import RecordersError
 from recorders.events import Entry
 from recorders.registry import register_recorder
+from recorders.summary import Summary
 
 
 @register_recorder("capture")

@@ -21,7 +21,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 from grpc_status import rpc_status
 
-from recorders._gcp.limits import MAX_SERIES_PER_REQUEST
+from recorders.backends.cloud_monitoring.limits import MAX_SERIES_PER_REQUEST
 from recorders.testing._cloud_monitoring_rules import Refusal, Store, StoredPoint, StoredSeries
 
 __all__ = ["CloudMonitoringEmulator", "StoredPoint", "StoredSeries"]

@@ -17,14 +17,15 @@ from typing import Any, ClassVar
 
 import pytest
 
-from recorders.analysis.summary import Finding, Summary
 from recorders.base import Recorder, Update
+from recorders.config.load import load_config
+from recorders.config.recorder_names import recorder_name
 from recorders.errors import ConfigError
 from recorders.events import Entry, Event
 from recorders.job.model import Job
-from recorders.registry import create_recorders, recorder_name
-from recorders.sources import load_config
-from recorders.trial import sample_updates, start_trial
+from recorders.registry import create_recorders
+from recorders.summary import Finding, Summary
+from recorders.testing.sample_updates import sample_updates, start_trial
 
 _AWKWARD = 'a "b"\n<c> \x1b[31m\\ é'
 _Make = Callable[[], Recorder]

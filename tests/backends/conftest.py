@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from recorders.otel import OtelRecorder
+from recorders.backends.otel import OtelRecorder
 from tests.backends import servers
 from tests.backends.updates import Feeder
 

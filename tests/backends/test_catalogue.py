@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recorders import Update, metrics
-from recorders.labels import Names, label_value
+from recorders.backends.labels import Names, label_value
 from tests.backends.updates import JOB, step_times, summary
 from tests.support import ROOT
 

@@ -7,7 +7,7 @@ import mlflow
 import pytest
 
 from recorders import RecordersError
-from recorders.mlflow import MlflowRecorder
+from recorders.backends.mlflow import MlflowRecorder
 from recorders.testing import RecorderConformance
 from tests.backends import servers
 from tests.backends.updates import AWKWARD, JOB, Feeder

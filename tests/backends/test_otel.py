@@ -15,7 +15,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from recorders import ConfigError, RecordersError, metrics
-from recorders.otel import OtelRecorder
+from recorders.backends.otel import OtelRecorder
 from recorders.testing import RecorderConformance
 from tests.backends import servers
 from tests.backends.servers import attributes

@@ -2,7 +2,7 @@
 
 import random
 
-from recorders.analysis.summary import Attempt
+from recorders.summary import Attempt
 from tests.backends.servers import attributes
 from tests.backends.updates import at, entry, steps
 

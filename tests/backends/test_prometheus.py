@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from recorders import ConfigError, RecordersError
-from recorders.prometheus import PrometheusRecorder
+from recorders.backends.prometheus import PrometheusRecorder
 from recorders.testing import RecorderConformance
 from tests.backends import servers
 from tests.backends.updates import AWKWARD, JOB, Feeder
@@ -127,7 +127,7 @@ def test_a_worker_that_outlives_a_killed_trainer_does_not_keep_the_port():
 
 
 def test_the_end_waits_for_a_scrape_only_if_one_is_due_in_time(monkeypatch):
-    monkeypatch.setattr("recorders._prometheus_server._LATE_SECONDS", 60)
+    monkeypatch.setattr("recorders.backends.prometheus.server._LATE_SECONDS", 60)
     with Feeder(PrometheusRecorder(port=0)) as feed:
         began = time.monotonic()
         feed(final=True, within=100)

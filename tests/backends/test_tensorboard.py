@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from recorders import ConfigError, RecordersError
-from recorders.analysis.summary import Attempt
-from recorders.tensorboard import TensorBoardRecorder
+from recorders.backends.tensorboard import TensorBoardRecorder
+from recorders.summary import Attempt
 from recorders.testing import RecorderConformance
 from tests.backends import servers
 from tests.backends.updates import JOB, Feeder, entry, steps
@@ -122,7 +122,7 @@ def test_a_full_disk_tears_no_later_record_and_loses_no_restart(monkeypatch):
     start()(steps([1, 2, 3, 4]))
     feed = start()
     with monkeypatch.context() as patch, pytest.raises(RecordersError, match="No space left"):
-        patch.setattr("recorders.tensorboard.open", half_open, raising=False)
+        patch.setattr("recorders.backends.tensorboard.open", half_open, raising=False)
         feed(steps([2], loss=2))
     feed(steps([3], loss=2))
     assert read("value/loss") == [(1, 1), (3, 2)]

@@ -7,8 +7,8 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from recorders import RecordersError
+from recorders.backends.wandb import WandbRecorder
 from recorders.testing import RecorderConformance
-from recorders.wandb import WandbRecorder
 from tests.backends.updates import Feeder
 from tests.support import python, report
 

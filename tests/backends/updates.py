@@ -4,7 +4,7 @@ import time
 from collections import Counter
 
 from recorders import Entry, Event, Job, Summary, Update
-from recorders.analysis.summary import StepTimes
+from recorders.summary import StepTimes
 
 T0 = 1_767_225_600 * 10**9
 JOB = Job(run="llama", host="node-1", pid=7, metadata={"team": "vision"})

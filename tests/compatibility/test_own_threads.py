@@ -7,7 +7,7 @@ from pathlib import Path
 
 import recorders
 from recorders import Recorder, measurement, register_recorder
-from recorders.analysis.stack_groups import group_stacks
+from recorders.analysis.diagnosis.hangs.stack_groups import group_stacks
 from tests.support import eventually
 
 OUR_CODE = f'  File "{Path(recorders.__file__).parent}/'

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import recorders
 from recorders import Event
-from recorders.capture import host
+from recorders.journal import host
 from tests.support import eventually
 
 #: Runs each line that it is sent, and answers with the value.

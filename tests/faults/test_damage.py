@@ -10,8 +10,8 @@ import recorders
 from recorders import Event, JournalError, measurement
 from recorders.journal import format
 from tests.faults.jobs import started_steps
-from tests.faults.journals import frames_of, header, name_of, read, story
 from tests.support import cli
+from tests.support.journals import frames_of, header, name_of, read, story
 
 NAME = name_of(header())
 FRAMES = frames_of(header(), story(steps=6))

@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 
 import recorders
 from recorders import Entry, Event, JournalError, measurement
-from recorders.capture import salvage
-from recorders.capture.intake import Intake
-from recorders.capture.ring import Ring, RingFile, file_prefix
-from recorders.journal import format
-from tests.faults import journals
-from tests.faults.journals import checksummed, exercise, frames_of, header, name_of, story
+from recorders.capture.ring_writer import RingWriter
+from recorders.journal import format, ring_recovery
+from recorders.journal.ring import Ring, RingFile, file_prefix
+from tests.support import journals
+from tests.support.journals import checksummed, exercise, frames_of, header, name_of, story
 
 NAME = name_of(header())
 PIECES = [(frame[:4], frame[16:]) for frame in frames_of(header(), story())]
@@ -150,7 +149,7 @@ def front(kind, length):
     ids=["fronts", "endless frame", "headers", "nesting", "holes", "far behind"],
 )
 def test_what_could_take_for_ever_or_all_memory_does_not(files, monkeypatch):
-    monkeypatch.setattr("recorders.journal.segments._MAX_HOLES", 1 << 27)
+    monkeypatch.setattr("recorders.journal.stores.segments._MAX_HOLES", 1 << 27)
     files = files()
     tracemalloc.start()
     try:
@@ -164,14 +163,14 @@ def test_rings(long):
     os.makedirs(location)
 
     def check(seed):
-        chance, label = random.Random(seed), salvage.ring_label(header(), location)
+        chance, label = random.Random(seed), ring_recovery.ring_label(header(), location)
         if chance.random() < 0.2:
             label = (
                 format.frame(format.HEADER, spoil_json(PIECES[0][1], chance)) + location.encode()
             )
         file = RingFile(directory, file_prefix(location) + "x", 64, label)
         ring = Ring(file.buffer)
-        intake = Intake(ring, lambda nothing: None)
+        intake = RingWriter(ring, lambda nothing: None)
         for step in range(chance.randrange(50)):
             intake.record(step, Event.START_STEP, step, {"loss": 1.0})
         intake.note(Event.FAILURE, {"type": "E"})
@@ -191,7 +190,7 @@ def test_rings(long):
                 except JournalError as error:
                     assert "no journal" in str(error)
                 file.release(remove=False)
-            salvage.sweep(directory)
+            ring_recovery.sweep(directory)
         finally:
             file.release(remove=True)
             for path in Path(location).iterdir():

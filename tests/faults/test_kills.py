@@ -14,8 +14,9 @@ import pytest
 
 import recorders
 from recorders import Event, JournalError, measurement
-from recorders.capture import assembly, salvage
-from recorders.runs import Run
+from recorders.capture import pipeline
+from recorders.journal import ring_recovery
+from recorders.runs.run import Run
 from tests.faults import killer
 from tests.faults.jobs import on_another_host, rings, started_steps
 from tests.support import eventually, report
@@ -102,7 +103,7 @@ def test_a_ring_is_found_though_a_slow_directory_was_not_resolved(launch):
     Path("runs").symlink_to("real")
     job = launch()
     job("realpath = os.path.realpath")
-    job(f"os.path.realpath = lambda p: time.sleep({assembly._OPEN_SECONDS} * 4) or realpath(p)")
+    job(f"os.path.realpath = lambda p: time.sleep({pipeline._OPEN_SECONDS} * 4) or realpath(p)")
     job("writable.clear(); start(); train(5)")
     job.kill()
     assert started_steps(RUN) == list(range(5))
@@ -143,14 +144,14 @@ def sweep_in(seconds, monkeypatch):
     later = time.time() + seconds
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: later)
-        salvage.sweep(os.environ["RECORDERS_RING_DIR"])
+        ring_recovery.sweep(os.environ["RECORDERS_RING_DIR"])
 
 
 def test_any_later_job_on_the_host_saves_a_ring_that_nobody_came_for(launch, monkeypatch):
     killed(launch)
     (dead,) = rings()
     launch()("start(run='alive')")
-    monkeypatch.setattr(salvage, "_SWEEP_AFTER_SECONDS", 0)
+    monkeypatch.setattr(ring_recovery, "_SWEEP_AFTER_SECONDS", 0)
     measurement.initialize(run="another")
     eventually(lambda: not dead.exists())
     measurement.shutdown()

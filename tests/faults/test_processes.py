@@ -15,7 +15,7 @@ import pytest
 
 import recorders
 from recorders import Event, measurement
-from recorders.capture import intake
+from recorders.capture import ring_writer
 from tests.faults.jobs import rings, started_steps
 from tests.support import eventually, python, report
 
@@ -115,7 +115,7 @@ def test_a_write_that_never_finishes_holds_up_no_other_for_long():
     running = measurement.initialize(run="job", drain_seconds=0.05)
     measurement.record(Event.START_STEP, 0)
     # As when a debugger raises between the claim of a slot and the write.
-    next(intake.current().positions)
+    next(ring_writer.current().positions)
     measurement.record(Event.START_STEP, 1)
     eventually(lambda: running.summary().last_step == 1)
     measurement.shutdown()

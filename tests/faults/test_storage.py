@@ -12,15 +12,15 @@ import pytest
 
 import recorders
 from recorders import Event, measurement
-from recorders.journal import store
-from recorders.runs import Run
+from recorders.journal.stores import local as store
+from recorders.runs.run import Run
 from tests.faults.jobs import on_another_host, rings, started_steps
 from tests.support import cli, eventually, report
 
 RUN = "runs/job"
 #: A step of 5 ms never meets this limit, and an outage that is taken for one step does.
 SHORT_FUSE = "stall_limits={'step': 2, 'other': 2}"
-SMALL_BACKLOG = "from recorders.capture import scribe; scribe.BACKLOG_BYTES = 2000"
+SMALL_BACKLOG = "from recorders.capture import journal_thread; journal_thread.BACKLOG_BYTES = 2000"
 
 
 def report_on(disk):
@@ -64,7 +64,7 @@ def test_a_disk_that_stays_full_is_no_death_and_no_goodput_to_another_host(
     launch, disk, monkeypatch
 ):
     job = launch(disk.prefix)
-    job("from recorders.capture import assembly; assembly._SILENCE_SECONDS = 5")
+    job("from recorders.capture import pipeline; pipeline._SILENCE_SECONDS = 5")
     job(f"start(dir={disk.path!r}, {SHORT_FUSE}); train(10)")
     eventually(lambda: report_on(disk) and started_steps(disk.copy()))
     disk.fill()
@@ -106,7 +106,7 @@ def test_a_read_only_directory_is_one_warning_and_recorders_still_work(launch, d
 
 def test_a_deleted_directory_is_made_again_and_the_loss_is_counted(launch):
     job = launch()
-    job("from recorders.journal import store; store._CHECK_SECONDS = 0.1")
+    job("from recorders.journal.stores import local; local._CHECK_SECONDS = 0.1")
     job(f"start({SHORT_FUSE}); train(3000, loss=1.0)")
     with pytest.MonkeyPatch.context() as patch, on_another_host(patch):
         watcher = Run(RUN)
@@ -126,8 +126,8 @@ def test_a_deleted_directory_is_made_again_and_the_loss_is_counted(launch):
 def test_a_directory_deleted_just_before_the_end_still_gets_a_count(launch, head_start):
     job = launch()
     # With a head start, the last frames are written before the scribe is told to finish.
-    job("from recorders.capture.scribe import Scribe; finish = Scribe.finish")
-    job(f"Scribe.finish = lambda *args: time.sleep({head_start}) or finish(*args)")
+    job("from recorders.capture.journal_thread import JournalThread; finish = JournalThread.finish")
+    job(f"JournalThread.finish = lambda *args: time.sleep({head_start}) or finish(*args)")
     job("start(); train(100)")
     eventually(lambda: job("running._capture.intake.ring.saved") > 200)
     shutil.rmtree("runs")

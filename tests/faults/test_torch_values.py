@@ -6,8 +6,8 @@ import weakref
 import pytest
 
 from recorders import Event, measurement
-from tests.core.recording import entries, only, start, summary, train
 from tests.support import eventually
+from tests.support.recording import entries, only, start, summary, train
 
 torch = pytest.importorskip("torch")
 

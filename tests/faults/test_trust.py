@@ -9,7 +9,7 @@ import pytest
 
 import recorders
 from recorders import ConfigError, Event, measurement
-from recorders.capture import salvage
+from recorders.journal import ring_recovery
 from tests.faults.jobs import rings, started_steps
 from tests.support import cli, eventually, python
 
@@ -74,9 +74,9 @@ def test_a_ring_that_is_not_ours_alone_is_neither_read_nor_removed(launch, chang
     job.kill()
     (ring,) = rings()
     change(ring)
-    monkeypatch.setattr(salvage, "_SWEEP_AFTER_SECONDS", -1)
-    monkeypatch.setattr(salvage, "_GIVE_UP_AFTER_SECONDS", -1)
-    salvage.sweep(str(ring.parent))
+    monkeypatch.setattr(ring_recovery, "_SWEEP_AFTER_SECONDS", -1)
+    monkeypatch.setattr(ring_recovery, "_GIVE_UP_AFTER_SECONDS", -1)
+    ring_recovery.sweep(str(ring.parent))
     assert max(started_steps(RUN)) == 2 and rings() == [ring]
 
 

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recorders.config import Config, check_run_name
-from recorders.job.hostlist import expand_hosts
+from recorders.config.load import load_config
+from recorders.config.schema import Config, check_run_name
 from recorders.job.identity import detect_role, identify
-from recorders.sources import load_config
+from recorders.job.slurm.hostlist import expand_hosts
 from tests.support import ROOT, python
 
 
@@ -262,7 +262,7 @@ def test_only_listed_variables_are_kept(monkeypatch):
     assert who(srun(0, RESTART_COUNT=2)).variables["SLURM_RESTART_COUNT"] == "2"
 
 
-_SOURCE = "".join(path.read_text() for path in (ROOT / "recorders/job").glob("*.py"))
+_SOURCE = "".join(path.read_text() for path in (ROOT / "recorders/job").rglob("*.py"))
 _VARIABLES = sorted({*re.findall(r'"([A-Z][A-Z0-9_]{3,})"', _SOURCE), *het("n1", 0)})
 _ODD = [
     "",
@@ -316,7 +316,7 @@ def test_identity_imports_no_framework_and_nothing_that_runs_commands():
         from recorders.job.identity import identify
         before = set(sys.modules)
         identify(Config(), {**os.environ, "SLURM_JOB_ID": "1", "TPU_WORKER_ID": "0"})
-        heavy = {"jax", "torch", "recorders.job.slurm_commands"}
+        heavy = {"jax", "torch", "recorders.job.slurm.commands"}
         print(*set(sys.modules) - before, *heavy & before)
     """)
     assert (result.stdout.strip(), result.stderr) == ("", "")

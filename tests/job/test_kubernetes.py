@@ -11,8 +11,8 @@ import subprocess
 import pytest
 import yaml
 
+from recorders.config.load import load_config
 from recorders.job.identity import identify
-from recorders.sources import load_config
 from tests.support import ROOT, eventually
 
 EXAMPLES = ROOT / "examples/kubernetes"

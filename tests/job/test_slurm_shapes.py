@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recorders import Job, RecordersError
-from recorders.job import scheduler
-from recorders.job.slurm import describe, description
-from recorders.job.slurm_commands import Address
-from recorders.job.slurm_json import parse_jobs
+from recorders.job.slurm import lookup
+from recorders.job.slurm.commands import Address
+from recorders.job.slurm.describe import describe, description
+from recorders.job.slurm.parse import parse_jobs
 from tests.support import cli, eventually
 
 VERSIONS = ("22.05", "23.11", "24.11")
@@ -81,8 +81,8 @@ def accounted(version="24.11", state="TIMEOUT", start=1000, end=2000, **more):
 def slurm(tmp_path, monkeypatch):
     """Installs commands that serve the given jobs, or run the given shell line."""
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(scheduler, "_answers", {})
-    monkeypatch.setattr(scheduler, "_resting_until", {})
+    monkeypatch.setattr(lookup, "_answers", {})
+    monkeypatch.setattr(lookup, "_resting_until", {})
 
     def install(squeue=(), sacct="echo Slurm accounting storage is disabled >&2; exit 1"):
         for name, answer in (("squeue", squeue), ("sacct", sacct)):
@@ -258,73 +258,73 @@ def test_each_attempt_of_a_requeued_job_has_its_own_end_and_hosts(slurm):
     ]
     slurm([queued(state="CANCELLED", restart_cnt=4, start_time=7010, end_time=7020)], history)
     attempts = [(1005, 2020), (2012, 3000), (4005, 4999), (6005, 7000), (7011, 7019)]
-    assert [scheduler.end_reason(rank(n), *times) for n, times in enumerate(attempts)] == [
+    assert [lookup.end_reason(rank(n), *times) for n, times in enumerate(attempts)] == [
         *("preempted", "node failure", "out of memory", "timed out", None)
     ]
-    assert scheduler.expected_hosts(rank(1)) == ("n1", "n3")
+    assert lookup.expected_hosts(rank(1)) == ("n1", "n3")
     assert Path("calls").read_text().split() == ["sacct", "squeue"]
 
 
 def test_requeues_seconds_apart_are_not_confused(slurm):
     first = accounted(state="PREEMPTED", start=1000, end=1001)
     slurm([], [first, accounted(state="NODE_FAIL", start=1003, end=1010)])
-    assert scheduler.end_reason(rank(), 1000.5, 1003.2, 1003.9) == "preempted"
-    assert scheduler.end_reason(rank(1), 1003.9, 1010) == "node failure"
-    assert scheduler.end_reason(rank(1), 1002.5, 1009) == "node failure"  # A clock that is behind.
+    assert lookup.end_reason(rank(), 1000.5, 1003.2, 1003.9) == "preempted"
+    assert lookup.end_reason(rank(1), 1003.9, 1010) == "node failure"
+    assert lookup.end_reason(rank(1), 1002.5, 1009) == "node failure"  # A clock that is behind.
 
 
 def test_within_one_second_the_host_tells_requeues_apart(slurm):
     second = accounted(state="RUNNING", start=1001, nodes="n3")
     slurm([], [accounted(state="NODE_FAIL", start=1000, end=1001), second])
-    assert scheduler.end_reason(rank(), 1001.1, 1001.3) == "node failure"
-    assert scheduler.end_reason(rank(1, host="n3"), 1001.9, 1005) is None
+    assert lookup.end_reason(rank(), 1001.1, 1001.3) == "node failure"
+    assert lookup.end_reason(rank(1, host="n3"), 1001.9, 1005) is None
 
 
 def test_an_allocation_whose_start_accounting_missed_still_has_its_end(slurm):
     slurm([], [accounted(state="PREEMPTED", time={"start": None, "eligible": 990, "end": 1002})])
-    assert scheduler.end_reason(rank(), 1001, 1002) == "preempted"
+    assert lookup.end_reason(rank(), 1001, 1002) == "preempted"
 
 
 def test_an_allocations_end_is_not_the_end_of_other_attempts(slurm):
     slurm([], [accounted()])
-    assert scheduler.end_reason(rank(), 1005, 1999) == "timed out"
-    assert scheduler.end_reason(rank(), 1005, 1500) is None
-    assert scheduler.end_reason(rank(), 1005, 1950, next_start=1960) is None
-    assert scheduler.end_reason(rank(cluster="other"), 1005, 1999) is None
-    assert scheduler.end_reason(rank(), 100, 200) is None  # The id was used again later.
-    assert scheduler.end_reason(rank(), 9000, 9100) is None
+    assert lookup.end_reason(rank(), 1005, 1999) == "timed out"
+    assert lookup.end_reason(rank(), 1005, 1500) is None
+    assert lookup.end_reason(rank(), 1005, 1950, next_start=1960) is None
+    assert lookup.end_reason(rank(cluster="other"), 1005, 1999) is None
+    assert lookup.end_reason(rank(), 100, 200) is None  # The id was used again later.
+    assert lookup.end_reason(rank(), 9000, 9100) is None
 
 
 def test_a_step_that_ran_out_of_memory_ends_its_attempt(slurm):
     step = {"state": ["OUT_OF_MEMORY"], "time": {"end": 1500}}
     slurm([], [accounted(state="COMPLETED", steps=[step])])
-    assert scheduler.end_reason(rank(), 1005, 1499, 1510) == "out of memory"
-    assert scheduler.end_reason(rank(), 1510, 1520) is None
+    assert lookup.end_reason(rank(), 1005, 1499, 1510) == "out of memory"
+    assert lookup.end_reason(rank(), 1510, 1520) is None
 
 
 def test_without_accounting_only_the_latest_attempt_is_known(slurm):
     slurm([queued(state="TIMEOUT", restart_cnt=1)])
-    assert [scheduler.end_reason(rank(n), 1005, 1999) for n in (0, 1)] == [None, "timed out"]
-    assert [scheduler.expected_hosts(rank(n)) for n in (0, 1)] == [(), ("n1", "n2")]
+    assert [lookup.end_reason(rank(n), 1005, 1999) for n in (0, 1)] == [None, "timed out"]
+    assert [lookup.expected_hosts(rank(n)) for n in (0, 1)] == [(), ("n1", "n2")]
 
 
 def test_hosts_that_were_never_to_report_are_not_expected(slurm):
     slurm([queued(hosts=("n1", "n2", "n3"))])
-    assert scheduler.expected_hosts(rank(SLURM_STEP_NODELIST="n[1-2]")) == ("n1", "n2")
+    assert lookup.expected_hosts(rank(SLURM_STEP_NODELIST="n[1-2]")) == ("n1", "n2")
     step_for_each_node = rank(SLURM_STEP_NODELIST="n1", GROUP_WORLD_SIZE="3")
-    assert scheduler.expected_hosts(step_for_each_node) == ("n1", "n2", "n3")
-    assert scheduler.expected_hosts(rank(world_size=1)) == ()
-    assert scheduler.expected_hosts(rank(host="another-jobs")) == ()
+    assert lookup.expected_hosts(step_for_each_node) == ("n1", "n2", "n3")
+    assert lookup.expected_hosts(rank(world_size=1)) == ()
+    assert lookup.expected_hosts(rank(host="another-jobs")) == ()
 
 
 def test_a_report_on_many_runs_waits_for_a_hanging_slurm_once(slurm, monkeypatch):
-    monkeypatch.setattr(scheduler, "_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(lookup, "_TIMEOUT_SECONDS", 1)
     slurm("sleep 600", "sleep 600")
-    assert scheduler.end_reason(Job("run", job_id="torchrun://7"), 0, 1) is None
+    assert lookup.end_reason(Job("run", job_id="torchrun://7"), 0, 1) is None
     assert not Path("calls").exists()
     for job_id in range(1, 20):
         job = Job("run", job_id=f"slurm://{job_id}")
-        assert (scheduler.end_reason(job, 0, time.time()), scheduler.expected_hosts(job)) == (
+        assert (lookup.end_reason(job, 0, time.time()), lookup.expected_hosts(job)) == (
             None,
             (),
         )

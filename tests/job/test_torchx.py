@@ -11,7 +11,7 @@ import pytest
 
 import recorders
 from recorders import ConfigError
-from recorders.sources import load_config
+from recorders.config.load import load_config
 from tests.support import ROOT, python, report
 from trainer_hooks.torchx import RunnerEventHandler, instrument
 

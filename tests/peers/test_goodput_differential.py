@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from tests.ledger.simulator import Scenario, simulate
-from tests.ledger.timelines import Process, summarize
 from tests.peers.goodput_log import log_of, percentages
+from tests.support.simulator import Scenario, simulate
+from tests.support.timelines import Process, summarize
 
 #: What it can express: steps with no ends, and no waiting for data between them.
 JOB = Scenario(steps=2000, end_step=False, data_loading=0, noise=0.05)

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from selenium import webdriver
 
-from tests.report.histories import NASTY, imported, invoke, line, pretraining, steps, summary
 from tests.support import eventually
+from tests.support.jsonl_runs import NASTY, imported, invoke, line, pretraining, steps, summary
 
 
 @pytest.fixture(scope="module")

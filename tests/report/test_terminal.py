@@ -12,10 +12,11 @@ from rich.text import Text
 
 import recorders
 from recorders import Event, measurement
-from recorders.cli import _reading
+from recorders.cli import _io
 from recorders.journal import format
 from recorders.report.terminal import print_report
-from tests.report.histories import (
+from tests.support import cli, eventually, python
+from tests.support.jsonl_runs import (
     NASTY,
     T0,
     imported,
@@ -26,7 +27,6 @@ from tests.report.histories import (
     steps,
     summary,
 )
-from tests.support import cli, eventually, python
 
 
 def screen(run_dir="runs/job", **rates):
@@ -176,15 +176,15 @@ def test_groups_weigh_runs_by_their_time(fleet):
 
 
 def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
-    monkeypatch.setattr(_reading, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(_io, "_PATIENCE_SECONDS", 0)
     monkeypatch.setenv("TERM", "xterm")
-    with _reading.progress("Reading") as advance:
+    with _io.progress("Reading") as advance:
         advance(1, 2)
     assert capsys.readouterr() == ("", "")
     ours, theirs = pty.openpty()
     with open(theirs, "w") as terminal, open(ours, "rb", buffering=0) as shown:
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stderr", terminal)
-            with _reading.progress("Reading") as advance:
+            with _io.progress("Reading") as advance:
                 advance(1, 2)
         eventually(lambda: b"50%" in shown.read(65536))

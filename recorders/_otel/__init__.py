@@ -1,1 +1,0 @@
-"""The parts of the `otel` recorder. All but `settings` import the SDK."""

@@ -1,0 +1,1 @@
+"""All ranks: compares them to say what broke, where and why."""

@@ -1,0 +1,1 @@
+"""Finds stalls, and the ranks that the others waited for."""

@@ -1,0 +1,1 @@
+"""Finds ranks that are slower than their peers."""

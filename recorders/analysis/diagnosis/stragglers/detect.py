@@ -1,0 +1,221 @@
+"""Finds the ranks whose own time is longer than that of the others in their role."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from recorders._text import duration, printable
+from recorders.analysis.diagnosis import ranks as lineup
+from recorders.analysis.diagnosis.ranks import RankAttempt
+from recorders.analysis.diagnosis.stragglers.outliers import Slow, glaring_rows, slow_rows
+from recorders.analysis.diagnosis.stragglers.step_table import (
+    LOADING,
+    Floats,
+    Table,
+    medians,
+    tables,
+)
+from recorders.analysis.timeline.state import STEP
+from recorders.analysis.timeline.timeline import SECTION
+from recorders.summary import Finding
+
+#: Fewer steps than the first say nothing about a job; fewer than the second, only what is glaring.
+LEAST_STEPS, _LEAST_COMPARED = 10, 20
+#: An excess matters from this share of what is compared, and from this many seconds.
+_SHARE, _SECONDS = 0.05, 0.001
+#: It must also be this share of the whole step: for all own time, and for a part of it.
+_OWN_OF_STEP, _PART_OF_STEP = 0.005, 0.02
+#: The leader is allowed more, for it logs.
+_LEADER = 1.3
+#: A stretch is sustained if it lasts this long or is this share of the attempt. It must also cost
+#: as much as one of the last two.
+_STRETCH_SECONDS, _STRETCH_SHARE = 10.0, 0.15
+_COST_SECONDS, _COST_SHARE = 60.0, 0.001
+#: What a glaring excess must cost, where the steps are too few for anything subtler.
+_GLARING_SECONDS = 2.0
+_PEERS = 16
+_MOST_FINDINGS = 32
+_ADD = 'Put the wait for other ranks in `measurement.section("sync")`'
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One rank, or one host's ranks, in one attempt."""
+
+    member: RankAttempt
+    ranks: list[int]
+    whole_host: bool | None
+    phase: str
+    steps: tuple[int, int]
+    time: float
+    excess: float
+    #: The excess as a share of its peers' own time, where that is known.
+    share: float | None
+    seconds: float
+
+
+def find_stragglers(members: Sequence[RankAttempt]) -> tuple[list[Finding], list[str]]:
+    """The findings, and sentences on what could not be compared."""
+    roles = len({member.job.role for member in members}) > 1
+    cases: defaultdict[tuple[object, ...], list[_Case]] = defaultdict(list)
+    notes: dict[str, str] = {}
+    for table in tables(members, LEAST_STEPS):
+        notes[table.members[0].job.role] = _blind_spot(table)
+        for case in _cases(table) if len(table.steps) >= LEAST_STEPS else ():
+            job = case.member.job
+            cases[job.role, job.host, None if case.whole_host else job.rank].append(case)
+    findings = sorted((_finding(c, roles=roles) for c in cases.values()), key=lambda f: -f.seconds)
+    sentences = list(dict.fromkeys(filter(None, notes.values())))
+    if len(findings) > _MOST_FINDINGS:
+        sentences.append(
+            f"Only the worst {_MOST_FINDINGS} of {len(findings)} stragglers are listed."
+        )
+    return findings[:_MOST_FINDINGS], sentences
+
+
+def _blind_spot(table: Table) -> str:
+    if not table.series:
+        return (
+            f"Stragglers cannot be told from step times alone, which ranks share. {_ADD}, and the "
+            'loader in `measurement.phase("data_loading")`.'
+        )
+    if table.series[-1][0] == (LOADING,):
+        return f"Stragglers can be told only in data loading. {_ADD} to compare the steps too."
+    return ""
+
+
+def _cases(table: Table) -> Iterator[_Case]:
+    found: dict[int, tuple[Slow, Floats]] = {}
+    leads = np.array([member.job.leader for member in table.members])
+    for names, values in table.series:
+        whole = STEP in names
+        least = (_OWN_OF_STEP if whole else _PART_OF_STEP) * table.period
+        bar = max(_SECONDS, least, _SHARE * _typical(values))
+        for slow in _slow(table, values, np.where(leads & whole, _LEADER * bar, bar)):
+            before = found.get(slow.row)
+            # A part is measured more exactly than the sum, so the sum must add something.
+            if _sustained(table, slow) and (
+                not before or _cost(table, slow) > 1.25 * _cost(table, before[0])
+            ):
+                found[slow.row] = slow, values
+    if not found:
+        return
+    usual = [row for row in range(len(table.members)) if row not in found]
+    usual = usual[:: max(1, len(usual) // _PEERS)] or list(found)
+    peers = [table.parts(row) for row in usual]
+    own = _typical(table.series[-1][1][usual]) if table.synced else 0
+    by_host: defaultdict[str, list[int]] = defaultdict(list)
+    for row, member in enumerate(table.members):
+        by_host[member.job.host].append(row)
+    told: set[int] = set()
+    for slow, values in sorted(found.values(), key=lambda item: -_cost(table, item[0])):
+        if slow.row in told:
+            continue
+        member = table.members[slow.row]
+        rows, whole_host = by_host[member.job.host], None
+        if member.job.host and len(rows) > 1:
+            window = values[:, slow.start : slow.end]
+            beside = medians(window[rows] - medians(window[usual], 0), 1)
+            whole_host = len(by_host) > 1 and bool(
+                all(
+                    b > slow.excess / 2 or row in found for row, b in zip(rows, beside, strict=True)
+                )
+            )
+        rows = rows if whole_host else [slow.row]
+        told.update(rows)
+        yield _Case(
+            member,
+            [table.members[row].job.rank for row in rows],
+            whole_host,
+            _phase(table, slow, peers),
+            (int(table.steps[slow.start]), int(table.steps[slow.end - 1])),
+            float(table.times[slow.start]),
+            slow.excess,
+            slow.excess / own if own else None,
+            _cost(table, slow),
+        )
+
+
+def _slow(table: Table, values: Floats, bars: Floats) -> list[Slow]:
+    found = slow_rows(values, bars) if len(table.steps) >= _LEAST_COMPARED else []
+    rows = {slow.row for slow in found}
+    return found + [
+        slow
+        for slow in glaring_rows(values, bars)
+        if slow.row not in rows and _cost(table, slow) >= _GLARING_SECONDS
+    ]
+
+
+def _typical(values: Floats) -> float:
+    return float(np.nan_to_num(medians(medians(values[:: max(1, len(values) // _PEERS)], 1), 0)))
+
+
+def _length(table: Table, slow: Slow) -> int:
+    return int(table.counts[slow.end] - table.counts[slow.start])
+
+
+def _cost(table: Table, slow: Slow) -> float:
+    return slow.excess * _length(table, slow)
+
+
+def _sustained(table: Table, slow: Slow) -> bool:
+    steps, every = _length(table, slow), int(table.counts[-1])
+    lasted = steps * table.period >= _STRETCH_SECONDS or steps >= _STRETCH_SHARE * every
+    enough = min(_COST_SECONDS, _COST_SHARE * every * table.period)
+    return lasted and _cost(table, slow) >= enough
+
+
+def _phase(table: Table, slow: Slow, peers: Sequence[dict[str, Floats]]) -> str:
+    """The part that has most of the excess."""
+    own, columns = table.parts(slow.row), slice(slow.start, slow.end)
+    none = np.zeros(len(table.steps))
+
+    def excess(name: str) -> float:
+        theirs = medians(np.array([peer.get(name, none)[columns] for peer in peers]), 0)
+        return float(np.nan_to_num(medians(own[name][columns] - theirs, 0)))
+
+    return max((n for n in table.series[-1][0] if n in own), key=excess).removeprefix(SECTION)
+
+
+def _finding(cases: Sequence[_Case], *, roles: bool) -> Finding:
+    """A rank that is slow on the same host in several attempts has one finding."""
+    first, worst = cases[0], max(cases, key=lambda case: case.seconds)
+    job, seconds = worst.member.job, sum(case.seconds for case in cases)
+    steps = first.steps[0], cases[-1].steps[1]
+    where = "its steps" if worst.phase == STEP else printable(worst.phase)
+    by = f"{duration(worst.excess)} a step"
+    by += "" if worst.share is None else f" ({worst.share:.0%} of own time)"
+    when = f"steps {steps[0]}-{steps[1]}" + (f" of {len(cases)} attempts" if cases[1:] else "")
+    subject = lineup.subject([job], roles=roles)
+    if worst.whole_host:
+        names = lineup.name_ranks(((job.role, rank) for rank in worst.ranks), roles=roles)
+        subject = f"The whole host {printable(job.host)} ({names})"
+    message = f"{subject} is slow in {where} by {by} over {when}, which cost up to "
+    message += f"{duration(seconds)}."
+    if worst.whole_host is False:
+        message += " The host as a whole is not slow."
+    # Which of a host's ranks is the slowest changes from one reading to the next.
+    name = f"{job.role}/{job.host}" if worst.whole_host else first.member.id
+    return Finding(
+        "straggler",
+        f"straggler/{name}",
+        message,
+        rank=job.rank,
+        role=job.role,
+        host=job.host or None,
+        step=steps[0],
+        phase=worst.phase,
+        seconds=seconds,
+        time=first.time,
+        details={
+            "first_step": steps[0],
+            "last_step": steps[1],
+            "excess_seconds": worst.excess,
+            "whole_host": worst.whole_host,
+            "ranks": worst.ranks,
+        },
+    )

@@ -1,0 +1,1 @@
+"""One rank: orders its attempts and splits their time into categories."""

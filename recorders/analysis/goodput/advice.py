@@ -1,0 +1,194 @@
+"""What to change, from a summary."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from recorders._text import duration, printable
+from recorders.summary import CUSTOM, Advice, Incident, Summary
+
+#: With fewer failures than this, their rate is too uncertain to act on.
+ENOUGH_FAILURES = 3
+#: The range covers the failure rates that are plausible at 90% confidence.
+_Z = 1.645
+#: Shares of the elapsed time: the least gain worth a change, and the least loss worth a sentence.
+_WORTH_CHANGING, _WORTH_SAYING = 0.002, 0.005
+_CAUSES = 3
+#: What a failure costs once, however often checkpoints are saved. The rest is the training loop.
+_OUTSIDE_THE_LOOP = frozenset(
+    (
+        "accelerator_init",
+        "training_preparation",
+        "program_startup",
+        "checkpoint_restore",
+        "stall",
+        "restart",
+    )
+)
+#: By category: what to call it, and what usually helps.
+_CAUSE = {
+    "accelerator_init": ("Starting the accelerators", "Look for a slow host or rendezvous."),
+    "training_preparation": ("Preparing to train", "Cache what every start builds again."),
+    "program_startup": ("Compiling and warming up", "Keep a compilation cache, and fix shapes."),
+    "data_loading": ("Waiting for data", "Prefetch, or add loader workers."),
+    "checkpoint_save": ("Saving checkpoints", "Save in the background, or to faster storage."),
+    "checkpoint_restore": ("Restoring checkpoints", "Keep a copy on faster or local storage."),
+    "evaluation": ("Evaluation", "Evaluate less often, or in a separate job."),
+    "stall": ("Stalls", "Set abort_after_seconds, so that a hung job restarts sooner."),
+    "wasted_progress": ("Work lost to failures", "Saving checkpoints more often loses less."),
+    "restart": ("Downtime between attempts", "Restart automatically, and keep spare hosts."),
+    "other": ("Unlabelled time", "Mark it with measurement.phase() to see what it is."),
+}
+
+
+def advise(summary: Summary) -> list[Advice]:
+    """The most useful first. It is pure, and cheap enough for every export."""
+    causes = _causes(summary)
+    if not summary.kept_steps + summary.redone_steps:
+        return causes
+    interval = _checkpoint_interval(summary)
+    if interval.figures.get("goodput_gain", 0) >= _WORTH_CHANGING:
+        return [interval, *causes]
+    return [*causes, interval]
+
+
+def _causes(summary: Summary) -> list[Advice]:
+    lost = [(name, seconds) for name, seconds in summary.seconds.items() if name != "productive"]
+    lost.sort(key=lambda item: -item[1])
+    found = []
+    for name, seconds in lost[:_CAUSES]:
+        share = seconds / (summary.elapsed_seconds or math.inf)
+        if share < _WORTH_SAYING:
+            break
+        figures: dict[str, Any] = {"category": name, "seconds": seconds, "share": share}
+        if name in summary.cost:
+            figures["cost"] = summary.cost[name]
+        subject, remedy = _cause(summary, name)
+        message = f"{subject} took {duration(seconds)}, {share:.1%} of the time. {remedy}"
+        found.append(Advice("lost_time", message, figures))
+    return found
+
+
+def _cause(summary: Summary, category: str) -> tuple[str, str]:
+    if category not in _CAUSE:
+        name = printable(category.removeprefix(CUSTOM))
+        name = name if len(name) <= 40 else name[:37] + "..."
+        return f"The phase {name}", "Run it less often, or in the background."
+    subject, remedy = _CAUSE[category]
+    if category == "stall":
+        recovered = [bill for bill in summary.incidents if bill.kind == "stall"]
+        if 2 * sum(bill.seconds for bill in recovered) > summary.seconds[category]:
+            worst = max(recovered, key=lambda bill: bill.seconds)
+            where = "a step" if worst.cause == "step" else printable(worst.cause)[:40]
+            remedy = f"The longest, {duration(worst.seconds)}, was in {where}: start there."
+    elif category == "other" and summary.counters.get("lost_events"):
+        remedy = "Some of it is gaps where events were lost."
+    elif category == "wasted_progress" and summary.checkpoints:
+        # Whether saving more often would pay is for the checkpoint advice to say.
+        subject, remedy = (
+            f"Doing {_steps(summary.redone_steps)} again",
+            "Fewer failures or cheaper saves would cut it.",
+        )
+    return subject, remedy
+
+
+def _lost_work(summary: Summary, bill: Incident) -> bool:
+    """Whether the interval mattered. It does not to a job that saves when it is told to stop."""
+    if bill.kind != "restart":
+        return bill.kind == "rollback"
+    attempt = summary.attempts[bill.attempt]
+    warned = attempt.outcome == "terminated" and bill.redone_steps <= 1
+    return attempt.first_step is not None and not warned
+
+
+def _checkpoint_interval(summary: Summary) -> Advice:
+    failures = sum(_lost_work(summary, bill) for bill in summary.incidents)
+    saves, saving = summary.checkpoints, summary.seconds.get("checkpoint_save", 0.0)
+    # Downtime and start-up are left out: a failure then has no work to lose.
+    exposed = sum(s for name, s in summary.seconds.items() if name not in _OUTSIDE_THE_LOOP)
+    if failures < ENOUGH_FAILURES:
+        why = f"too few failures to tell their rate ({failures}; it takes {ENOUGH_FAILURES})"
+    elif not saves and summary.background_seconds.get("checkpoint_save"):
+        why = "no save was seen to block training, so save as often as your storage allows"
+    elif not saves or not 0 < saving < exposed:
+        why = 'no save was measured. Put saves inside measurement.phase("checkpoint_save")'
+    else:
+        return _recommend(summary, failures, saving / saves, exposed)
+    figures = {"declined": True, "failures": failures, "checkpoints": saves}
+    return Advice("checkpoint_interval", f"No advice on the checkpoint interval: {why}.", figures)
+
+
+def _recommend(summary: Summary, failures: int, save: float, exposed: float) -> Advice:
+    saves, between = summary.checkpoints, exposed / failures
+    step = (exposed - save * saves) / (summary.kept_steps + summary.redone_steps)
+    best = max(step, _daly(save, between))
+    low, high = (max(step, _daly(save, exposed / count)) for count in _plausible(failures))
+    # A failure cuts an interval short, so the time for each save overstates the one in use.
+    current = max(step, between * math.log1p(failures / saves) - save)
+    speedup = _slowdown(current, save, between) / _slowdown(best, save, between)
+    # No interval can win back more than saving and redoing really took.
+    at_stake = save * saves + summary.seconds.get("wasted_progress", 0.0)
+    speedup = min(speedup, exposed / max(exposed - at_stake, step))
+    gain = max(0.0, min(1.0, summary.goodput * speedup) - summary.goodput)
+    steps = max(1, round(best / step))
+    span = f"range {_roughly(low)} to {_roughly(high)}"
+    if gain >= _WORTH_CHANGING:
+        message = (
+            f"Save a checkpoint every {_roughly(best)} ({_steps(steps)}; {span}), not every "
+            f"{_roughly(current)}, to gain about {100 * gain:.1f} points of goodput."
+        )
+    else:
+        message = (
+            f"Saving a checkpoint every {_roughly(current)} is about right: the best interval, "
+            f"{_roughly(best)} ({span}), would gain little."
+        )
+    figures = {
+        "declined": False,
+        "failures": failures,
+        "checkpoints": saves,
+        "save_seconds": save,
+        "seconds_between_failures": between,
+        "current_interval_seconds": current,
+        "interval_seconds": best,
+        "interval_steps": steps,
+        "low_seconds": low,
+        "high_seconds": high,
+        "goodput_gain": gain,
+    }
+    return Advice("checkpoint_interval", message, figures)
+
+
+def _daly(save: float, between: float) -> float:
+    """The training time between saves that loses least: Young's root with Daly's corrections."""
+    ratio = save / (2 * between)
+    if ratio >= 1:
+        return between
+    return math.sqrt(2 * save * between) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - save
+
+
+def _slowdown(interval: float, save: float, between: float) -> float:
+    """The expected time for each second of training that is kept, if failures come at random."""
+    return between * math.expm1(min(50.0, (interval + save) / between)) / interval
+
+
+def _plausible(failures: int) -> tuple[float, float]:
+    """The highest and lowest mean of a Poisson count, by Wilson and Hilferty's approximation."""
+
+    def bound(count: int, z: float) -> float:
+        return count * (1 - 1 / (9 * count) + z / (3 * math.sqrt(count))) ** 3
+
+    return bound(failures + 1, _Z), bound(failures, -_Z)
+
+
+def _steps(count: int) -> str:
+    return "1 step" if count == 1 else f"{count:,} steps"
+
+
+def _roughly(seconds: float) -> str:
+    """In one unit: an estimate does not deserve two."""
+    if seconds < 9.5:
+        return duration(seconds)
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,89 @@
+"""Metrics and traces for any OpenTelemetry collector, over OTLP."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+
+from recorders.backends.otel.settings import destination
+from recorders.base import Recorder, Update
+from recorders.errors import ConfigError, RecordersError
+from recorders.job.model import Job
+from recorders.registry import importing_sdk, register_recorder
+
+if TYPE_CHECKING:
+    from recorders.backends.otel.metrics import Meters
+    from recorders.backends.otel.traces import Traces
+
+__all__ = ["OtelRecorder"]
+
+
+@register_recorder("otel")
+class OtelRecorder(Recorder):
+    """Sends metrics, and each attempt as a trace, over OTLP. Options win over `OTEL_*` variables.
+
+    Args:
+        endpoint: The collector, such as http://collector:4317.
+        protocol: `grpc` or `http/protobuf`. The default is HTTP for port 4318 or an address with
+            a path, and gRPC otherwise.
+        headers: Sent with every request, as a mapping or as `name=value,name=value`.
+        sample_steps: One step in this many becomes a span, with the phases that every step has.
+    """
+
+    def __init__(
+        self,
+        *,
+        endpoint: str | None = None,
+        protocol: Literal["grpc", "http", "http/protobuf"] | None = None,
+        headers: str | Mapping[str, str] | None = None,
+        sample_steps: int = 100,
+    ) -> None:
+        if sample_steps < 1:
+            raise ConfigError(
+                f"otel.sample_steps is {sample_steps}. Use 1 to trace every step, or more."
+            )
+        self._sample_steps = sample_steps
+        self._metrics_to = destination("metrics", os.environ, endpoint, protocol, headers)
+        self._traces_to = destination("traces", os.environ, endpoint, protocol, headers)
+        self._signals: list[Meters | Traces] | None = None
+
+    def default_interval_seconds(self, job: Job) -> float:
+        millis = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL", "").strip()
+        if millis.isdecimal() and int(millis):
+            return int(millis) / 1000
+        return super().default_interval_seconds(job)
+
+    def export(self, update: Update) -> None:
+        if self._signals is None:
+            self._signals = self._open(update)
+        failures = []
+        # A collector may take one signal and refuse the other.
+        for signal in self._signals:
+            try:
+                signal.export(update)
+            except RecordersError as error:
+                failures.append(str(error))
+        if failures:
+            raise RecordersError(" ".join(dict.fromkeys(failures)))
+
+    def close(self) -> None:
+        for signal in self._signals or ():
+            signal.sender.close()
+
+    def _open(self, update: Update) -> list[Meters | Traces]:
+        if not (self._metrics_to or self._traces_to):
+            return []
+        with importing_sdk("otel"):
+            from recorders.backends.otel.metrics import Meters
+            from recorders.backends.otel.resource import describe
+            from recorders.backends.otel.sender import Sender
+            from recorders.backends.otel.traces import Traces
+
+        resource = describe(update)
+        signals: list[Meters | Traces] = []
+        if self._metrics_to:
+            signals.append(Meters(Sender(self._metrics_to), resource))
+        if self._traces_to:
+            signals.append(Traces(Sender(self._traces_to), resource, self._sample_steps))
+        return signals

@@ -1,0 +1,225 @@
+"""Metrics for Prometheus: a page to scrape, a file for node_exporter, or a Pushgateway."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+import zlib
+from collections.abc import Callable
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from recorders import metrics
+from recorders.backends.http import Endpoint, patience
+from recorders.backends.labels import Names, label_key, label_value
+from recorders.base import Recorder, Update
+from recorders.errors import ConfigError, RecordersError
+from recorders.job.model import Job
+from recorders.registry import importing_sdk, register_recorder
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry, Metric
+
+    from recorders.backends.prometheus.server import ScrapeServer
+
+__all__ = ["PrometheusRecorder"]
+
+_log = logging.getLogger("recorders")
+
+_DEFAULT_PORT = 9464
+_PUSH_SECONDS = 10.0
+_MAX_LABELS = 20
+_VALUE_BYTES = 256
+# Prometheus sets `job` and `instance`, and the last two have a meaning in its queries.
+_RESERVED = {"run", "role", "rank", "host", "job", "instance", "le", "quantile"}.union(
+    *(metric.labels for metric in metrics.CATALOGUE)
+)
+
+
+@register_recorder("prometheus")
+class PrometheusRecorder(Recorder):
+    """Publishes the metrics for Prometheus, from a registry of its own.
+
+    Args:
+        host: The address to listen on. Use 0.0.0.0 to be scraped from other hosts.
+        port: The port of local rank 0; each process adds its local rank. 0 takes any free port.
+            The default is 9464, or no port at all with `textfile` or `pushgateway`.
+        textfile: The directory that node_exporter's textfile collector reads, or a `.prom` file.
+        pushgateway: The address of a Pushgateway, such as http://gateway:9091.
+    """
+
+    reads_entries = False
+
+    def __init__(
+        self,
+        *,
+        host: str = "127.0.0.1",
+        port: int | None = None,
+        textfile: str | None = None,
+        pushgateway: str | None = None,
+    ) -> None:
+        if port is not None and not 0 <= port <= 65535:
+            raise ConfigError(f"prometheus.port is {port}. Use 1 to 65535, or 0 for any free port.")
+        if not host.strip():
+            raise ConfigError("prometheus.host is empty. Use 127.0.0.1, or 0.0.0.0 for all hosts.")
+        if textfile and "://" in textfile:
+            raise ConfigError("prometheus.textfile is a URL. Use a directory on this host.")
+        self._host = host.strip().strip("[]")
+        self._first_port = _DEFAULT_PORT if port is None and not (textfile or pushgateway) else port
+        self._textfile = os.path.abspath(os.path.expanduser(textfile)) if textfile else None
+        self._gateway = (
+            Endpoint.parse(pushgateway, "prometheus.pushgateway") if pushgateway else None
+        )
+        self._keys = Names("prometheus", reserved=_RESERVED)
+        self._values = Names("prometheus", str, max_bytes=_VALUE_BYTES)
+        self._histogram = metrics.StepHistogram()
+        self._server: ScrapeServer | None = None
+        self._warned = False
+
+    @property
+    def port(self) -> int | None:
+        """The port it is listening on, if it is."""
+        return self._server.port if self._server else None
+
+    def export(self, update: Update) -> None:
+        with importing_sdk("prometheus"):
+            from prometheus_client import CollectorRegistry
+
+        registry = CollectorRegistry()
+        registry.register(_Readings(self._families(update)))  # type: ignore[arg-type, unused-ignore]
+        if self._first_port is not None:
+            self._serve(registry, self._first_port, update)
+        try:
+            if self._textfile:
+                _write(registry, self._textfile, update.job)
+        finally:
+            if self._gateway:
+                _push(registry, self._gateway, update)
+        if self._server and update.deadline is not None:
+            self._server.wait_for_scrape(update.deadline)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.stop()
+            self._server = None
+
+    def _families(self, update: Update) -> list[Metric]:
+        from prometheus_client import Metric
+
+        summary = update.summary
+        common = {
+            **self._keys.metadata(update, limit=_MAX_LABELS, value_bytes=_VALUE_BYTES),
+            **_identity(update.job),
+            "host": label_value(update.job.host, _VALUE_BYTES),
+        }
+        families: dict[str, Metric] = {}
+
+        def add(name: str, meaning: str, labels: metrics.Labels, value: float) -> None:
+            name = f"recorders_{name}"
+            if name not in families:
+                families[name] = Metric(name, meaning, "gauge")
+            families[name].add_sample(name, {**common, **labels}, value)
+
+        for sample in metrics.samples(summary, update.job):
+            name, value = sample.metric.name, sample.value
+            if sample.metric.unit == "h":  # Prometheus takes base units only.
+                name, value = name.removesuffix("hours") + "seconds", value * 3600
+            labels = {key: self._values.get(text, update) for key, text in sample.labels.items()}
+            add(name, sample.metric.meaning, labels, value)
+        # A file or a gateway goes on serving a dead process's numbers. This gives their age.
+        add("updated_timestamp_seconds", "When these metrics were written.", {}, time.time())
+
+        name = f"recorders_{metrics.STEP_SECONDS.name}"
+        histogram = Metric(name, metrics.STEP_SECONDS.meaning, "histogram")
+        counts = self._histogram.read(summary)
+        bounds = [*(str(float(bound)) for bound in metrics.STEP_SECONDS_BOUNDS), "+Inf"]
+        for bound, count in zip(bounds, accumulate(counts), strict=True):
+            histogram.add_sample(f"{name}_bucket", {**common, "le": bound}, count)
+        histogram.add_sample(f"{name}_count", common, sum(counts))
+        histogram.add_sample(f"{name}_sum", common, summary.process_step_time.total)
+        return [*families.values(), histogram]
+
+    def _serve(self, registry: CollectorRegistry, first_port: int, update: Update) -> None:
+        from recorders.backends.prometheus.server import ScrapeServer
+
+        if self._server:
+            self._server.registry = registry
+            return
+        port = first_port and first_port + update.job.local_rank
+        try:
+            self._server = ScrapeServer(self._host, port, registry)
+        except (OSError, OverflowError, UnicodeError) as error:
+            # Tried again at every export: the last attempt's process may be about to let go.
+            update.count("listen_errors", 1)
+            if not self._warned:
+                self._warned = True
+                _log.warning(
+                    "prometheus: cannot listen on %r, port %d (%s), so there is nothing to scrape "
+                    "until it is free. Set another `host` or `port`, or port=0 for any free one.",
+                    *(self._host, port, error),
+                )
+            return
+        # Unless it is the port that was asked for, at once, the user has to be told.
+        level = logging.WARNING if self._warned or not port else logging.INFO
+        _log.log(level, "prometheus: serving %s", self._server.url)
+
+
+class _Readings:
+    """A collector whose answer is fixed, so that a scrape sees one summary whole."""
+
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _identity(job: Job) -> dict[str, str]:
+    return {"run": label_value(job.run), "role": label_value(job.role), "rank": str(job.rank)}
+
+
+def _write(registry: CollectorRegistry, place: str, job: Job) -> None:
+    from prometheus_client import write_to_textfile
+
+    process = f"{label_key(job.role)[:40]}-{job.rank}"
+    if place.endswith(".prom"):
+        path = place if job.leader else f"{place.removesuffix('.prom')}-{process}.prom"
+    else:
+        # Cleaning could give two runs one name; the checksum keeps them apart.
+        checksum = zlib.crc32(ascii((job.run, job.role)).encode())
+        name = f"recorders-{label_key(job.run)[:100]}-{process}-{checksum:08x}.prom"
+        path = os.path.join(place, name)
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        write_to_textfile(path, registry)
+    except OSError as error:
+        raise RecordersError(
+            f"Cannot write {path}: {error.strerror}. Set `textfile` to a writable directory."
+        ) from error
+
+
+def _push(registry: CollectorRegistry, gateway: Endpoint, update: Update) -> None:
+    from http.client import HTTPException
+    from urllib.error import URLError
+
+    from prometheus_client.exposition import default_handler, push_to_gateway
+
+    def handler(*, headers: list[tuple[str, str]], **request: Any) -> Callable[[], None]:
+        return default_handler(headers=[*headers, *gateway.headers().items()], **request)
+
+    try:
+        push_to_gateway(
+            gateway.url("http"),
+            job="recorders",
+            registry=registry,
+            grouping_key=_identity(update.job),
+            timeout=patience(update, _PUSH_SECONDS),
+            handler=handler,
+        )
+    except (OSError, HTTPException) as error:
+        cause = error.reason if type(error) is URLError else error
+        raise RecordersError(
+            f"The Pushgateway at {gateway} did not take the metrics: {cause}. "
+            "Check `pushgateway`, and that it is running."
+        ) from None

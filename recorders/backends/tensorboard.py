@@ -1,0 +1,218 @@
+"""Goodput, its breakdown, step time and the loop's values as TensorBoard scalars."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import struct
+import textwrap
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from recorders import metrics
+from recorders.backends.labels import Names
+from recorders.base import Recorder, Update
+from recorders.errors import ConfigError, RecordersError
+from recorders.events import Entry, Event
+from recorders.registry import importing_sdk, register_recorder
+
+__all__ = ["TensorBoardRecorder"]
+
+# For each value in one export. TensorBoard itself draws 1,000 points of a whole run.
+_MAX_POINTS = 1000
+
+# An `Event` message, as keywords.
+_Record = dict[str, Any]
+
+
+@register_recorder("tensorboard")
+class TensorBoardRecorder(Recorder):
+    """Writes the leader's metrics and values as TensorBoard event files, without TensorFlow.
+
+    Args:
+        logdir: Files go to LOGDIR/RUN. The default is `tensorboard` in the run directory.
+    """
+
+    def __init__(self, *, logdir: str | None = None) -> None:
+        if logdir and "://" in logdir:
+            raise ConfigError(
+                "tensorboard.logdir is a URL. Use a local or mounted directory: "
+                "event files are appended to."
+            )
+        self._cwd = os.getcwd()
+        self._logdir = os.path.expanduser(logdir) if logdir else None
+        self._tags = Names("tensorboard", str, max_bytes=256)
+        self._axis = _Axis()
+        self._path: str | None = None
+        self._has_entries = False
+        self._described = False
+        # Restarts that are not in a file yet. Losing one would leave dead steps on show.
+        self._restarts: list[_Record] = []
+
+    def export(self, update: Update) -> None:
+        if not update.job.leader:
+            return
+        records = [*self._restarts, *self._from_entries(update), *self._from_summary(update)]
+        self._restarts = [record for record in records if "session_log" in record][-100:]
+        directory = self._directory(update)
+        try:
+            self._append(directory, records)
+        except OSError as error:
+            # Readers stop at a torn record, so nothing more may follow it.
+            self._path, self._described = None, False
+            raise RecordersError(
+                f"Cannot write to {directory}: {error.strerror}. "
+                "Set `logdir` to a writable directory."
+            ) from error
+        self._restarts = []
+
+    def _directory(self, update: Update) -> str:
+        # A directory of its own: a restart hides the later steps of every file beside it.
+        if self._logdir is None and update.run_dir and "://" not in update.run_dir:
+            return os.path.join(self._cwd, update.run_dir, "tensorboard")
+        run = re.sub(r"[/\x00]|^\.", "_", update.job.run)
+        return os.path.join(self._cwd, self._logdir or "tensorboard", run)
+
+    def _from_entries(self, update: Update) -> Iterator[_Record]:
+        axis = self._axis
+        for entry in update.entries:
+            self._has_entries = True
+            if entry.event in (Event.START_JOB, Event.END_CHECKPOINT_RESTORE):
+                axis.restored = True
+            elif entry.event is Event.START_STEP and axis.start_step(entry.step):
+                if axis.steps > 1:
+                    yield from self._values(update)
+                yield _restart(entry.time, axis.position)
+            if entry.values and entry.event is not Event.SECTION_TIME:
+                axis.hold(entry)
+        # Before the first step, values wait: the restart that it brings could hide them.
+        if axis.steps or update.final:
+            yield from self._values(update)
+
+    def _values(self, update: Update) -> Iterator[_Record]:
+        for name, when, position, value in self._axis.release():
+            yield _scalars(when, position, {self._tags.get(f"value/{name}", update): value})
+
+    def _from_summary(self, update: Update) -> Iterator[_Record]:
+        summary, axis = update.summary, self._axis
+        when = summary.end or time.time()
+        if not self._has_entries and summary.last_step is not None:
+            # `watch` hands over summaries alone.
+            axis.restored = True
+            if summary.last_step != axis.position and axis.start_step(summary.last_step):
+                yield _restart(when, axis.position)
+        elif not axis.steps:
+            # A point at a step below the earlier attempts' would hide all of theirs above it.
+            if not (update.final and summary.whole_run):
+                return
+            started = [a.last_step for a in summary.attempts if a.last_step is not None]
+            axis.position = started[-1] if started else 0
+        readings = {
+            self._tags.get(sample.path, update): sample.value
+            for sample in metrics.samples(summary, update.job)
+            if not (self._has_entries and sample.metric.name == "value")
+        }
+        yield _scalars(when, axis.position, readings)
+        if update.job.metadata and not self._described:
+            self._described = True
+            text = json.dumps(dict(update.job.metadata), indent=2, default=str)
+            # Indented, it is a code block, in which Markdown and HTML mean nothing.
+            yield _text(when, axis.position, "metadata", textwrap.indent(text, "    "))
+
+    def _append(self, directory: str, records: list[_Record]) -> None:
+        # TensorBoard's own writers import TensorFlow where it is installed, and start a thread.
+        with importing_sdk("tensorboard"):
+            from google_crc32c import value as crc32c
+            from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped, unused-ignore]
+
+        if self._path is None or not os.path.exists(self._path):
+            os.makedirs(directory, exist_ok=True)
+            self._path = _next_file(directory)
+            records = [{"wall_time": time.time(), "file_version": "brain.Event:2"}, *records]
+        messages = (event_pb2.Event(**record).SerializeToString() for record in records)
+        data = b"".join(_frame(message, crc32c) for message in messages)
+        with open(self._path, "ab") as file:
+            file.write(data)
+
+
+class _Axis:
+    """Places steps on TensorBoard's axis, and holds values until they are written."""
+
+    def __init__(self) -> None:
+        self.position = 0
+        self.steps = 0
+        #: Whether a step number that goes back now means that later steps were lost.
+        self.restored = False
+        self._offset = 0
+        self._held: dict[str, deque[tuple[float, int | None, float]]] = {}
+
+    def start_step(self, step: int | None) -> bool:
+        """Moves to a step. Returns whether it replaces whatever was written from there on."""
+        position = self.position + 1 if step is None else step + self._offset
+        went_back = self.steps > 0 and position <= self.position
+        if went_back and not self.restored:
+            went_back = False
+            if position < self.position:
+                # A counter that starts over loses no work, so the curve carries on.
+                self._offset += self.position + 1 - position
+                position = self.position + 1
+        self.position, self.restored = position, False
+        self.steps += 1
+        return went_back or self.steps == 1
+
+    def hold(self, entry: Entry) -> None:
+        here = self.position if self.steps else None
+        position = here if entry.step is None else entry.step + self._offset
+        for name, value in entry.values.items():
+            if name not in self._held:
+                self._held[name] = deque(maxlen=None if self.steps else _MAX_POINTS)
+            self._held[name].append((entry.time, position, value))
+
+    def release(self) -> Iterator[tuple[str, float, int, float]]:
+        """Name, time, position and value of what is held, evenly thinned, the last always kept."""
+        held, self._held = self._held, {}
+        for name, points in held.items():
+            stride = -(-len(points) // _MAX_POINTS)
+            for when, position, value in list(points)[(len(points) - 1) % stride :: stride]:
+                yield name, when, self.position if position is None else position, value
+
+
+def _restart(when: float, step: int) -> _Record:
+    return {"wall_time": when, "step": step, "session_log": {"status": "START"}}
+
+
+def _scalars(when: float, step: int, readings: dict[str, float]) -> _Record:
+    values = [{"tag": tag, "simple_value": value} for tag, value in readings.items()]
+    return {"wall_time": when, "step": step, "summary": {"value": values}}
+
+
+def _text(when: float, step: int, tag: str, text: str) -> _Record:
+    value = {
+        "tag": tag,
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+        "tensor": {"dtype": "DT_STRING", "string_val": [text.encode()]},
+    }
+    return {"wall_time": when, "step": step, "summary": {"value": [value]}}
+
+
+def _next_file(directory: str) -> str:
+    """Readers go by name, so it sorts after the others even if this host's clock is behind."""
+    found = (
+        re.match(r"events\.out\.tfevents\.(\d{10})\.(\d{9})\.", n) for n in os.listdir(directory)
+    )
+    stamp = max([time.time_ns(), *(int(name[1] + name[2]) + 1 for name in found if name)])
+    seconds, nanos = divmod(stamp, 10**9)
+    return os.path.join(directory, f"events.out.tfevents.{seconds:010}.{nanos:09}.{os.getpid()}")
+
+
+def _frame(message: bytes, crc32c: Callable[[bytes], int]) -> bytes:
+    """A TFRecord: the length and the message, each followed by its masked checksum."""
+
+    def checked(data: bytes) -> bytes:
+        crc = crc32c(data)
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+    return checked(struct.pack("<Q", len(message))) + checked(message)

@@ -1,0 +1,120 @@
+"""`phase`, `section` and `call`: blocks that record their start and their end."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from time import monotonic_ns
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from recorders._encoding import call_name, clip
+from recorders.capture import exceptions, ring_writer
+from recorders.events import PHASES, Event
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_CUSTOM = (Event.START_CUSTOM_BADPUT_EVENT, Event.END_CUSTOM_BADPUT_EVENT)
+_CACHED = 1024
+_call_ids = itertools.count(1)
+
+
+class Block(contextlib.AbstractContextManager[None]):
+    """A context manager that also decorates plain and `async` functions."""
+
+    __slots__ = ()
+
+    def __call__(self, function: _F) -> _F:
+        if inspect.iscoroutinefunction(function):
+
+            @functools.wraps(function)
+            async def awaited(*args: Any, **kwargs: Any) -> Any:
+                with self:
+                    return await function(*args, **kwargs)
+
+            return cast(_F, awaited)
+
+        @functools.wraps(function)
+        def called(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return cast(_F, called)
+
+
+class _Span(ring_writer.Marker, Block):
+    __slots__ = ("_shown",)
+
+    def __init__(self, events: tuple[Event, Event], name: str | None, shown: str) -> None:
+        super().__init__(events, name)
+        self._shown = shown
+
+    def raised(self, exception: BaseException) -> None:
+        if not isinstance(exception, exceptions.CONTROL_FLOW):
+            exceptions.origin(exception).setdefault("phase", clip(self._shown))
+
+
+def _text(name: object) -> str:
+    try:
+        return str(getattr(name, "name", name))
+    except Exception:
+        return "unnamed"
+
+
+@functools.lru_cache(_CACHED)
+def _phase(name: str) -> Block:
+    if events := PHASES.get(name.lower()):
+        return _Span(events, None, name.lower())
+    return _Span(_CUSTOM, name, name)
+
+
+@functools.lru_cache(_CACHED)
+def _section(name: str) -> Block:
+    return _Span((Event.START_SECTION, Event.END_SECTION), name, name)
+
+
+def phase(name: str) -> Block:
+    """Time that is not training, such as `data_loading`. An unknown name is a custom phase."""
+    return _phase(name if type(name) is str else _text(name))
+
+
+def section(name: str) -> Block:
+    """A timed part of a step, still productive. `sync` means waiting for other ranks."""
+    return _section(name if type(name) is str else _text(name))
+
+
+class _Call(Block):
+    __slots__ = ("_actor", "_endpoint", "_name", "_open")
+
+    def __init__(self, actor: str, endpoint: str) -> None:
+        self._actor, self._endpoint, self._name = actor, endpoint, call_name(actor, endpoint)
+        # Concurrent uses have the same name, so it does not matter which of them ends which id.
+        self._open: list[int] = []
+
+    def __enter__(self) -> None:
+        number = next(_call_ids)
+        self._open.append(number)
+        self._write(Event.START_CALL, number)
+
+    def __exit__(
+        self, kind: object, exception: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if isinstance(exception, Exception) and not isinstance(
+                exception, exceptions.CONTROL_FLOW
+            ):
+                exceptions.call_failed(exception, self._actor, self._endpoint)
+        except Exception:
+            ring_writer.count("bad_events")
+        self._write(Event.END_CALL, self._open.pop() if self._open else 0)
+
+    def _write(self, event: Event, number: int) -> None:
+        if target := ring_writer.current():
+            target.write(monotonic_ns(), number, target.tag(event, self._name))
+
+
+def call(*, actor: str, endpoint: str) -> Block:
+    """Marks who is running what, so that a failure or a death inside names both."""
+    return _Call(_text(actor), _text(endpoint))

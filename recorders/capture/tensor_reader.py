@@ -1,0 +1,128 @@
+"""Reads tensors away from the training thread, so that the loop never waits for a device."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import queue
+import time
+from collections import Counter, deque
+from typing import Any
+
+from recorders._encoding import LateValue
+from recorders._threads.wakeup import Wakeup
+
+#: The event's time, thread and step, and the value's name.
+_Key = tuple[int, int, int, str]
+_MAX_WAITING = 8192
+
+
+def number_or_none(value: Any) -> float | None:
+    """The value as a float, if it is on the host and reading it cannot wait."""
+    try:
+        if isinstance(value, int | float | numbers.Real):
+            return float(value)
+        # NumPy's arrays are changed in place too often to read later. Decimal is no `Real`.
+        if type(value).__module__ in ("numpy", "decimal") and getattr(value, "size", 1) == 1:
+            return float(value.item() if hasattr(value, "item") else value)
+    except Exception:
+        pass
+    return None
+
+
+def _version(value: Any) -> object:
+    """PyTorch counts a tensor's changes in place, except in inference mode."""
+    try:
+        return value._version
+    except Exception:
+        return None
+
+
+def _spare_graph_captures() -> None:
+    """Without this, a read on this thread makes another thread's capture of a CUDA graph fail."""
+    import ctypes
+
+    relaxed = ctypes.c_int(2)
+    with contextlib.suppress(OSError, AttributeError):  # ROCm's tensors say `is_cuda` too.
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
+
+
+class LateValues:
+    """Holds tensors for about one drain. `serve` runs on a thread of its own: a device may hang."""
+
+    def __init__(self, counts: Counter[str]) -> None:
+        self._counts = counts
+        self._waiting: deque[tuple[_Key, Any, object]] = deque()
+        self._read: deque[LateValue] = deque()
+        self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._answered = Wakeup()
+        self._busy = self._reading = self._met_cuda = False
+
+    def add(self, key: _Key, value: Any) -> None:
+        """On the training thread. Keeps only what has one element, and not its graph."""
+        try:
+            scalar = hasattr(value, "__float__") or hasattr(value, "item")
+            scalar = scalar and math.prod(getattr(value, "shape", ())) == 1
+            if scalar and len(self._waiting) < _MAX_WAITING:
+                if getattr(value, "requires_grad", False):
+                    value = value.detach()
+                self._waiting.append((key, value, _version(value)))
+                return
+        except Exception:
+            pass
+        self._counts["dropped_values"] += 1
+
+    def serve(self) -> None:
+        while self._requests.get():
+            with contextlib.suppress(IndexError):  # `stop` empties it.
+                for _ in range(len(self._waiting)):
+                    self._reading = True
+                    self._read_one(*self._waiting.popleft())
+            self._reading = False
+            self._answered.ring(None)
+
+    def _read_one(self, key: _Key, value: Any, version: object) -> None:
+        try:
+            if not self._met_cuda and getattr(value, "is_cuda", False):
+                self._met_cuda = True
+                _spare_graph_captures()
+            try:
+                number = float(value)
+            except TypeError:
+                number = float(value.item())
+            if _version(value) == version:
+                self._read.append((*key, number))
+                return
+        except Exception:
+            pass
+        self._counts["dropped_values"] += 1
+
+    def collect(self, patience: float) -> list[LateValue]:
+        """On the pump. What has been read, after waiting that long at most for a new request."""
+        self._wait(0)
+        if self._request():
+            self._wait(patience)
+        return [self._read.popleft() for _ in range(len(self._read))]
+
+    def stop(self, patience: float) -> None:
+        """Reads what it can in that time, for a last `collect`. The rest is counted and let go."""
+        deadline = time.monotonic() + patience
+        self._wait(patience)
+        self._request()
+        self._wait(max(0.0, deadline - time.monotonic()))
+        self._counts["dropped_values"] += len(self._waiting) + self._reading
+        self._waiting.clear()
+        self._requests.put(False)
+        self._busy = True
+
+    def _request(self) -> bool:
+        if self._busy or not self._waiting:
+            return False
+        self._busy = True
+        self._requests.put(True)
+        return True
+
+    def _wait(self, patience: float) -> None:
+        if self._busy and self._answered.wait(patience):
+            self._busy = False

@@ -1,0 +1,154 @@
+"""The checks of `recorders doctor`. None leaves a mark on a real run."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from recorders._threads.deadline import start_with_deadline
+from recorders.backends.webhook import WebhookRecorder
+from recorders.base import Recorder, Update
+from recorders.config.schema import Config
+from recorders.errors import ConfigError, RecordersError
+from recorders.job.model import Job
+from recorders.registry import create_recorders, importing_sdk
+from recorders.summary import Finding
+from recorders.testing.sample_updates import sample_updates, start_trial
+
+#: A function that waits for a check, and describes its success or raises.
+Result = Callable[[], str]
+
+#: These write only into a run that the user has opened, which a trial must not touch.
+_GUESTS = ("mlflow", "wandb")
+#: Options that name a place where a real run's files are. The trial's go elsewhere.
+_PLACES = {"prometheus": "textfile", "tensorboard": "logdir"}
+
+
+def start_checks(
+    config: Config, job: Job, scratch: str, seconds: float
+) -> Iterator[tuple[str, Result]]:
+    """Starts each check on its own thread, and gives a function that waits for its result."""
+    if "://" in config.dir:
+        yield "dir", start_with_deadline(partial(_check_store, config.dir), seconds)
+    else:
+        yield "dir", start_with_deadline(partial(_check_dir, config.dir, "dir"), seconds)
+    yield "ring_dir", start_with_deadline(partial(_check_ring_dir, config), seconds)
+    try:
+        recorders = create_recorders(config)
+        spec = dict(config.recorder_spec)
+        for name, option in _PLACES.items():
+            for key in (option, f"{name}.{option}"):
+                if name in recorders and spec.get(key):
+                    place = os.path.expanduser(str(spec[key]))
+                    place = os.path.dirname(place) if place.endswith(".prom") else place
+                    yield key, start_with_deadline(partial(_check_dir, place, key), seconds)
+                    spec[key] = scratch
+        if spec != config.recorder_spec:
+            recorders = create_recorders(replace(config, recorder_spec=spec))
+    except ConfigError as error:
+        yield "recorder_type", partial(_raise, error)
+        return
+    run = f"doctor-{uuid.uuid4().hex[:8]}"
+    trial = Job(run, role=job.role, host=job.host, pid=job.pid, metadata=job.metadata)
+    for name, recorder in recorders.items():
+        if name in _GUESTS:
+            yield name, start_with_deadline(partial(_check_sdk, name), seconds)
+        else:
+            yield name, _try_recorder(recorder, trial, scratch, seconds)
+
+
+def _check_sdk(name: str) -> str:
+    with importing_sdk(name):
+        importlib.import_module(name)
+    return "its SDK imports; nothing was sent, as it writes only into a run that you open"
+
+
+def _raise(error: Exception) -> str:
+    raise error
+
+
+def _try_recorder(recorder: Recorder, job: Job, scratch: str, seconds: float) -> Result:
+    problems: Counter[str] = Counter()
+    # A webhook sends nothing without a finding. Other recorders would raise an alert for one.
+    test = Finding("crash", job.run, "This is a test by `recorders doctor`. Nothing crashed.")
+    findings = (test,) if isinstance(recorder, WebhookRecorder) else ()
+
+    def count(name: str, amount: int) -> None:
+        problems[name] += amount
+
+    updates: list[Update] = [
+        replace(update, count=count, run_dir=scratch)
+        for update in sample_updates(job, findings=findings)
+    ]
+    wait = start_trial(recorder, updates, seconds)
+
+    def result() -> str:
+        wait()
+        counted = ", ".join(f"{amount} {name}" for name, amount in (+problems).items())
+        if any(word in counted for word in ("error", "fail", "refused")):
+            raise RecordersError(f"It counted {counted}. See its warnings above.")
+        return f"took the test run {job.run}" + (f", and counted {counted}" if counted else "")
+
+    return result
+
+
+def _check_dir(directory: str, key: str) -> str:
+    existing = os.path.abspath(directory)
+    while not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    _write_in(existing, key)
+    return f"{os.path.abspath(directory)} can be written; {_free_mib(existing):,.0f} MiB free"
+
+
+def _check_store(url: str) -> str:
+    from recorders.journal.stores.bucket import Bucket
+
+    bucket, probe = Bucket(url), f".doctor-{uuid.uuid4().hex[:8]}"
+    try:
+        bucket.create(probe, b"test")
+        bucket.read(probe, 0, 4)
+        bucket.files(probe)
+        bucket.delete(probe)
+    except OSError as error:
+        raise RecordersError(
+            f"{bucket.location} cannot be used: {error}. Check that the bucket exists, and that "
+            "your credentials may create, read, list and delete its objects."
+        ) from None
+    return f"an object was written to {bucket.location}, read and removed"
+
+
+def _check_ring_dir(config: Config) -> str:
+    consequence = "Until then the ring is in memory, and a killed process loses its last second."
+    try:
+        _write_in(config.ring_dir, "ring_dir")
+    except RecordersError as error:
+        raise RecordersError(f"{error} {consequence}") from None
+    needed = (32 << (config.ring_events - 1).bit_length()) / 2**20
+    free = _free_mib(config.ring_dir)
+    if free < needed:
+        raise RecordersError(
+            f"{config.ring_dir} has {free:,.1f} MiB free, and each process needs {needed:,.1f}. "
+            f"Enlarge it, or lower ring_events. {consequence}"
+        )
+    return f"{config.ring_dir} can be written; {free:,.0f} MiB free"
+
+
+def _write_in(directory: str, key: str) -> None:
+    try:
+        with tempfile.NamedTemporaryFile(dir=directory, prefix=".doctor-", buffering=0) as file:
+            file.write(b"test")
+    except OSError as error:
+        raise RecordersError(
+            f"{directory} cannot be written: {error.strerror}. Set {key} to a directory that can."
+        ) from None
+
+
+def _free_mib(directory: str) -> float:
+    return shutil.disk_usage(directory).free / 2**20

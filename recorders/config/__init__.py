@@ -1,0 +1,1 @@
+"""Reads and checks configuration: keys, files, the environment, flags and overlays."""

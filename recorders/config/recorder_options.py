@@ -1,0 +1,135 @@
+"""A recorder's options: read from its constructor, and filled from `recorder_spec`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+from recorders._text import did_you_mean, printable
+from recorders.base import Recorder
+from recorders.config.convert import convert, describe
+from recorders.errors import ConfigError
+
+REQUIRED: Any = inspect.Parameter.empty
+
+
+class UnknownOptionError(ConfigError):
+    """`recorder_spec` has a key that no selected recorder takes."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """One keyword argument of a recorder's constructor."""
+
+    annotation: Any
+    default: Any
+
+
+def options_of(cls: type[Recorder]) -> dict[str, Option]:
+    """The class's named options."""
+    return {
+        name: Option(_annotation(cls, parameter), parameter.default)
+        for name, parameter in inspect.signature(cls).parameters.items()
+        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    }
+
+
+def _annotation(cls: type[Recorder], parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is not REQUIRED:
+        # One at a time, so that a name imported only for type checkers spoils only its option.
+        holder = types.SimpleNamespace(__annotations__={"option": parameter.annotation})
+        scope = getattr(inspect.unwrap(cls.__init__), "__globals__", {})
+        try:
+            return get_type_hints(holder, scope)["option"]
+        except Exception:
+            pass
+    return type(parameter.default) if type(parameter.default) in (str, int, float, bool) else Any
+
+
+def _takes_any(cls: type[Recorder]) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values())
+
+
+def assign_options(
+    classes: Mapping[str, type[Recorder]],
+    spec: Mapping[str, Any],
+    is_recorder: Callable[[str], bool],
+) -> dict[str, dict[str, Any]]:
+    """Returns each selected recorder's keyword arguments, converted.
+
+    Options addressed to a recorder that exists but is not selected are left out, so that one
+    config serves any `recorder_type`.
+    """
+    options = {name: options_of(cls) for name, cls in classes.items()}
+    given: dict[str, dict[str, Any]] = {name: {} for name in classes}
+    for key, value in spec.items():
+        name, dot, option = key.partition(".")
+        if not dot:
+            option = key
+            takers = [n for n in classes if key in options[n]]
+            takers = takers or [n for n, cls in classes.items() if _takes_any(cls)]
+            if not takers and isinstance(value, Mapping) and is_recorder(key):
+                continue
+        elif name in classes:
+            takers = [name] if option in options[name] or _takes_any(classes[name]) else []
+        elif is_recorder(name):
+            continue
+        else:
+            takers = []
+        if not takers:
+            raise _unknown(key, {name: options[name]} if dot and name in classes else options)
+        if len(takers) > 1:
+            choices = " or ".join(f"{taker}.{printable(key)}" for taker in takers)
+            raise ConfigError(
+                f"The option {key!r} in recorder_spec fits several recorders. Write {choices}."
+            )
+        given[takers[0]][option] = value
+    return {name: _arguments(name, options[name], given[name]) for name in classes}
+
+
+def _unknown(key: str, options: Mapping[str, Mapping[str, Option]]) -> UnknownOptionError:
+    known = [f"{name}.{o}" if "." in key else o for name, some in options.items() for o in some]
+    takes = "; ".join(f"{name} takes {', '.join(some) or 'none'}" for name, some in options.items())
+    return UnknownOptionError(
+        f"Unknown option {key[:80]!r} in recorder_spec.{did_you_mean(key, known)} Options: {takes}."
+    )
+
+
+def _arguments(name: str, options: Mapping[str, Option], given: dict[str, Any]) -> dict[str, Any]:
+    for key, option in options.items():
+        if key in given:
+            show = not is_secret(key, given[key])
+            given[key] = convert(
+                given[key], option.annotation, f"The option {name}.{key}", show=show
+            )
+        elif option.default is REQUIRED:
+            raise ConfigError(
+                f"The recorder {name!r} needs the option {key!r} ({describe(option.annotation)}). "
+                f"Add {name}.{key}=VALUE to recorder_spec."
+            )
+    return given
+
+
+def mask(text: str, spec: Mapping[str, Any]) -> str:
+    """Hides the values of secret-looking options wherever someone else's message repeats them."""
+    for key, value in spec.items():
+        if is_secret(key, value):
+            for part in value.values() if isinstance(value, Mapping) else (value,):
+                if isinstance(part, str) and len(part) > 3:
+                    text = text.replace(part, "***")
+    return text
+
+
+def is_secret(key: str, value: object) -> bool:
+    """Whether an option's name or value suggests a credential. A URL may be one."""
+    words = ("url", "uri", "dsn", "token", "key", "secret", "pass", "auth", "cred", "header")
+    option = key.rpartition(".")[2].lower()
+    if any(word in option for word in words):
+        return True
+    if isinstance(value, Mapping):
+        return any(is_secret(str(inner), item) for inner, item in value.items())
+    return bool(re.search(r"[@?]|https?://[^/]+/.", str(value)))

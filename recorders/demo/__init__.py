@@ -1,1 +1,0 @@
-"""The small training job that `recorders demo` runs."""

@@ -1,0 +1,1 @@
+"""Imports and exports events in other tools' formats."""

@@ -1,0 +1,76 @@
+"""A run's events as one Parquet table."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+from recorders.analysis.timeline.timeline import Timeline
+from recorders.errors import RecordersError
+from recorders.events import Entry
+from recorders.summary import strict_json
+
+_GROUP_ROWS = 131072
+
+
+def _json(value: Any) -> str:
+    return json.dumps(strict_json(value), default=str)
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def write_parquet(processes: Iterable[tuple[Timeline, Iterable[Entry]]], file: BinaryIO) -> None:
+    """Raises RecordersError if pyarrow is missing."""
+    try:
+        import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
+        import pyarrow.parquet as pq  # type: ignore[import-untyped, unused-ignore]
+    except ImportError as error:
+        raise RecordersError(
+            f"Parquet needs pyarrow ({error}). Run: pip install 'recorders[parquet]'"
+        ) from error
+
+    text, whole = pa.string(), pa.int64()
+    schema = pa.schema(
+        [
+            # Spark and BigQuery do not read timestamps in nanoseconds.
+            ("time", pa.timestamp("us", tz="UTC")),
+            ("time_ns", whole),
+            ("event", text),
+            ("step", whole),
+            ("name", text),
+            ("values", pa.map_(text, pa.float64())),
+            ("details", text),
+            ("thread", whole),
+            ("seq", whole),
+            *[("run", text), ("role", text), ("rank", whole), ("world_size", whole)],
+            *[("host", text), ("process", text), ("metadata", text)],
+        ]
+    )
+
+    def rows(timeline: Timeline, entries: Iterable[Entry]) -> Iterable[tuple[object, ...]]:
+        job = timeline.job
+        who = (_valid(job.run), _valid(job.role), job.rank, job.world_size, _valid(job.host))
+        shared = (*who, timeline.header.id, _json(job.metadata))
+        for sequence, entry in enumerate(entries):
+            yield (
+                entry.time_ns // 1000,
+                entry.time_ns,
+                entry.event.name,
+                entry.step,
+                entry.name,
+                [(_valid(key), value) for key, value in entry.values.items()],
+                _json(entry.details) if entry.details else None,
+                entry.thread,
+                sequence,
+                *shared,
+            )
+
+    everything = itertools.chain.from_iterable(itertools.starmap(rows, processes))
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        while group := list(itertools.islice(everything, _GROUP_ROWS)):
+            columns = zip(zip(*group, strict=True), schema.types, strict=True)
+            writer.write_table(pa.table([pa.array(*column) for column in columns], schema=schema))

@@ -1,0 +1,53 @@
+"""What one launcher says about this process, and the lenient reading of its variables."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Environ = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class LauncherInfo:
+    """One launcher's view. None or "" means that it does not say."""
+
+    launcher: str
+    #: A name for the job that all its ranks and restarts share. Not yet safe as a file name.
+    run: str = ""
+    job_id: str = ""
+    rank: int | None = None
+    world_size: int | None = None
+    local_rank: int | None = None
+    replica: int | None = None
+    role: str = ""
+    #: The rank within `role`, where `rank` counts across roles.
+    role_rank: int | None = None
+    #: False if the launcher has several roles and this process is not in the first.
+    first_role: bool = True
+    host: str = ""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+def text(environ: Environ, *names: str) -> str:
+    """The first of these variables that is not blank, or ""."""
+    return next((value for name in names if (value := environ.get(name, "").strip())), "")
+
+
+def number(environ: Environ, *names: str) -> int | None:
+    """The first of these variables that holds a whole number from 0 to a billion."""
+    for name in names:
+        value = text(environ, name)
+        if value.isascii() and value.isdigit() and len(value) <= 9:
+            return int(value)
+    return None
+
+
+def decoded(environ: Environ, name: str) -> Any:
+    """The variable's JSON value, or None."""
+    try:
+        return json.loads(environ.get(name, ""))
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,206 @@
+"""The processes of a run, from their journals and from their rings on this host."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from recorders._encoding import Decoder, clip
+from recorders.analysis.timeline.timeline import Timeline
+from recorders.config.schema import Config
+from recorders.events import Entry, Event
+from recorders.journal import format, host, ring_recovery
+from recorders.journal.reader import ProcessReader, read_batches
+from recorders.journal.stores.local import Store, is_url
+
+_STACKS_BYTES = 32768
+_REQUESTS_AT_ONCE = 32
+#: How faulthandler words each fatal signal.
+_FATAL = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating point exception": "SIGFPE",
+    "Floating-point exception": "SIGFPE",
+}
+
+
+class Process:
+    """One process of a run, as a reader sees it."""
+
+    def __init__(self, store: Store, reader: ProcessReader) -> None:
+        self._store, self.reader = store, reader
+        #: What faulthandler last wrote for it.
+        self.stacks, self.stacks_size = "", 0
+        self._exit: Entry | None = None
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.reader.timeline
+
+    def warnings(self) -> list[str]:
+        # A notebook's process lives on after its job.
+        attempts = self.timeline.state.attempts
+        ended = bool(attempts and attempts[-1].end)
+        return self.reader.damage(over=ended or self.timeline.now is None)
+
+    def look_at(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Takes the sizes of all its files, and returns those of the ones that hold records."""
+        self.reader.listed, records = sizes, {}
+        for name, size in sizes.items():
+            parts = format.parse_name(name)
+            if parts and parts["due"]:
+                self.reader.promise(int(parts["due"]), int(parts["time"]))
+            elif not name.endswith(".stacks"):
+                records[name] = size
+            elif size != self.stacks_size:
+                data = self._store.read(name, max(0, size - 4 * _STACKS_BYTES), 4 * _STACKS_BYTES)
+                self.stacks, self.stacks_size = data.decode(errors="replace"), size
+        return records
+
+    def entries(self) -> Iterator[Entry]:
+        """Reads its records again, as far as the last refresh did."""
+        decoder = Decoder(self.timeline.header.offset_ns, self.timeline.job.metadata)
+        for name, size in self.reader.files.items():
+            for batch in read_batches(self._store, name, size):
+                yield from decoder.entries(batch)
+        for batch in self.reader.unsaved:
+            yield from decoder.entries(batch)
+        if self._exit:
+            yield self._exit
+
+    def note_fatal_signal(self) -> None:
+        """Makes an entry of the stacks that a dead process left."""
+        if self._exit or not self.stacks:
+            return
+        _, fatal, words = self.stacks.rpartition("Fatal Python error: ")
+        details = {"stacks": clip(fatal + words, _STACKS_BYTES) if fatal else self.stacks}
+        if signal := fatal and _FATAL.get(words.partition("\n")[0]):
+            details["signal"] = signal
+        timeline = self.timeline
+        when = max(timeline.state.alive, timeline.state.last)
+        if timeline.state.attempts and not timeline.state.attempts[-1].end:
+            timeline.meter.note(Event.EXIT, when, details)
+            epoch, metadata = when + timeline.header.offset_ns, timeline.job.metadata
+            self._exit = Entry(Event.EXIT, epoch, details=details, metadata=metadata)
+
+
+class Processes:
+    """Follows a run's directory. Each refresh reads only what is new."""
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        prefix: str = "",
+        ring_dirs: Sequence[str] = (),
+        bounded: bool = False,
+    ) -> None:
+        """With `prefix`, reads only the files whose names begin with it."""
+        self.store, self._prefix, self._bounded = store, prefix, bounded
+        self._ring_dirs = {*ring_dirs} or {
+            Config.ring_dir,
+            os.environ.get("RECORDERS_RING_DIR", ""),
+        }
+        self._processes: dict[str, Process] = {}
+
+    def refresh(
+        self, progress: Callable[[int, int], object] | None = None, skip: str = ""
+    ) -> list[Process]:
+        """Calls `progress` with the bytes read and to read. Leaves out the process `skip`."""
+        rings = self._rings()
+        self._read(progress, skip)
+        clock = host.clock()
+        headers = [process.timeline.header for process in self._processes.values()]
+        if elsewhere := {h.ring_dir for h in headers if h.clock == clock} - self._ring_dirs - {""}:
+            self._ring_dirs |= elsewhere
+            rings = self._rings()
+            self._read(None, skip)
+        for stem, found in rings.items():
+            if stem.startswith(self._prefix) and found.header.id != skip:
+                self._process(f"{stem}.journal").reader.set_header(found.header)
+        for stem, process in self._processes.items():
+            self._observe(process, rings.get(stem), clock)
+        return list(self._processes.values())
+
+    def _rings(self) -> dict[str, ring_recovery.FoundRing]:
+        rings = ring_recovery.rings_of(self.store, self._ring_dirs)
+        return {format.stem_of(found.header): found for found in rings}
+
+    def _process(self, name: str) -> Process:
+        parts = format.parse_name(name)
+        assert parts
+        if parts["stem"] not in self._processes:
+            run = self.store.location.rpartition("/")[2]
+            reader = ProcessReader(self.store, name, run, bounded=self._bounded)
+            self._processes[parts["stem"]] = Process(self.store, reader)
+        return self._processes[parts["stem"]]
+
+    def _read(self, progress: Callable[[int, int], object] | None, skip: str) -> None:
+        files: dict[Process, dict[str, int]] = {}
+        listed: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for name, size in sorted(self.store.files(self._prefix).items()):
+            parts = format.parse_name(name)
+            if parts and parts["id"] != skip and (size or parts["due"]):
+                listed[parts["stem"]][name] = size
+        for stem, process in list(self._processes.items()):
+            if process.reader.outdated(listed.get(stem, {})):
+                del self._processes[stem]
+        for stem, sizes in listed.items():
+            process = self._process(f"{stem}.journal")
+            files[process] = process.look_at(sizes)
+        done = 0
+        total = sum(sum(f.values()) - sum(p.reader.files.values()) for p, f in files.items())
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            if progress:
+                progress(min(done, total), total)
+
+        def read(process: Process) -> None:
+            process.reader.read(files[process], advance)
+
+        if is_url(self.store.location) and not self._bounded:
+            from concurrent.futures import ThreadPoolExecutor
+
+            # Each request waits on the network for far longer than its answer takes to digest.
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+                list(pool.map(read, files))
+        else:
+            for process in files:
+                read(process)
+
+    def _observe(self, process: Process, found: ring_recovery.FoundRing | None, clock: str) -> None:
+        timeline, header = process.timeline, process.timeline.header
+        here = found is not None or (bool(clock) and header.clock == clock)
+        state = host.process_state(header.job.pid, header.birth) if here else None
+        now, direct = time.monotonic_ns(), False
+        if found:
+            batch = found.read(timeline.state.next)
+            # What a live process has drained and not yet written is not lost: wait for it.
+            direct = batch.first == timeline.state.next
+            if batch.records and (direct or not found.live):
+                process.reader.feed(batch)
+            # A child that was forked outside Python may hold the lock after its parent's death.
+            running = found.live and state != "dead"
+        elif process.reader.has_tail or state == "dead":
+            running = False
+        else:
+            if not here:
+                shift = timeline.state.status.get("clock_shift_ns")
+                now = time.time_ns() - header.offset_ns - (shift if isinstance(shift, int) else 0)
+            signs = (timeline.state.alive, timeline.state.last, process.reader.promised[1])
+            silence = now - max(*signs, header.start_ns)
+            running = state is not None or abs(silence) < header.silence_seconds * 1e9
+            direct = state == "stopped" and not process.reader.missing
+        if not running:
+            process.reader.close()
+        timeline.observe(now if running else None, direct=direct)
+        timeline.stopped, timeline.stacks = state == "stopped", process.stacks
+        timeline.salvaged = found is not None or process.reader.has_tail
+        if not running:
+            process.note_fatal_signal()

@@ -1,0 +1,1 @@
+"""Where a run's files are kept: a directory or a bucket."""

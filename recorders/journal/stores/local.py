@@ -1,0 +1,221 @@
+"""Where a run's files live."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+from typing import Protocol
+
+from recorders.journal.stores.segments import SegmentedStore
+
+#: Others may read a journal, as the umask allows, but never write one.
+FILE_MODE, DIRECTORY_MODE = 0o644, 0o755
+_CHECK_SECONDS = 5.0
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
+
+
+class Vanished(OSError):
+    """The file was deleted, replaced or cut under its writer, which should start it again."""
+
+
+class Appender(Protocol):
+    """The one writer of a file. Both methods may block, and raise OSError."""
+
+    def append(self, data: bytes) -> None:
+        """Adds all of the data, so that it outlives the process, or none of it.
+
+        With no data, only checks that the file is still there.
+        """
+
+    def close(self, deadline: float) -> None:
+        """Publishes what is left, trying until that `time.monotonic()`."""
+
+
+class Store(Protocol):
+    """A run's directory. Making one does no I/O; its methods may block, and raise OSError."""
+
+    @property
+    def location(self) -> str:
+        """The same string for every spelling of this directory."""
+
+    def files(self, prefix: str = "") -> dict[str, int]:
+        """Sizes by name; empty if the directory does not exist."""
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """Up to `size` bytes; fewer only at the end of the file."""
+
+    def create(self, name: str, data: bytes) -> None:
+        """Writes a whole file, which appears at once or not at all."""
+
+    def delete(self, name: str) -> None:
+        """Removes a file."""
+
+    def children(self) -> list[Store]:
+        """The directories inside this one."""
+
+
+def is_url(location: str) -> bool:
+    return "://" in location and not location.startswith("file://")
+
+
+def run_location(directory: str, run: str) -> str:
+    """`DIR/RUN`, which stays right if the process changes its working directory."""
+    if is_url(directory):
+        scheme, _, path = directory.partition("://")
+        return f"{scheme}://{path.rstrip('/')}/{run}"
+    return os.path.join(_absolute(directory), run)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    """Takes a path, or a gs:// or s3:// URL. Raises ConfigError for one that cannot be used."""
+    location = os.fspath(location)
+    if is_url(location):
+        from recorders.journal.stores.bucket import Bucket
+
+        return SegmentedStore(Bucket(location))
+    return SegmentedStore(Directory(location))
+
+
+class Directory:
+    """A directory on a local or shared file system."""
+
+    def __init__(self, path: str) -> None:
+        self._path = _absolute(path)
+
+    @property
+    def location(self) -> str:
+        return os.path.realpath(self._path)
+
+    def files(self, prefix: str = "") -> dict[str, int]:
+        sizes = {}
+        for entry in self._entries():
+            with contextlib.suppress(FileNotFoundError):
+                if entry.name.startswith(prefix) and entry.is_file():
+                    sizes[entry.name] = entry.stat().st_size
+        return sizes
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        with open(self._join(name), "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def create(self, name: str, data: bytes) -> None:
+        # A segment's name gives its length, so readers can tell one that is unfinished. That
+        # spares a rename, which a mounted bucket does by copying, if at all.
+        if name.endswith(".seg"):
+            self._write(name, data)
+            return
+        draft = f".{name}.{os.urandom(4).hex()}.draft"
+        try:
+            self._write(draft, data)
+            try:
+                os.replace(self._join(draft), self._join(name))
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                self._write(name, data)
+        finally:
+            with contextlib.suppress(OSError):
+                self.delete(draft)
+
+    def delete(self, name: str) -> None:
+        os.unlink(self._join(name))
+
+    def appender(self, name: str, *, again: bool = False) -> Appender:
+        """Starts a new file. Its writer opens it `again` to carry on with whatever is left."""
+        return _File(self._open(name, 0 if again else os.O_EXCL), self._join(name))
+
+    def replace_empty(self, old: str | None, new: str | None) -> None:
+        """Keeps one empty file, whose name is its message. None stands for no file."""
+        if old:
+            with contextlib.suppress(FileNotFoundError):
+                if new:
+                    os.rename(self._join(old), self._join(new))
+                    return
+                self.delete(old)
+        if new:
+            os.close(self._open(new, 0))
+
+    def _write(self, name: str, data: bytes) -> None:
+        with open(self._open(name, os.O_TRUNC), "wb") as file:
+            file.write(data)
+            file.flush()
+            _sync(file.fileno())
+
+    def children(self) -> list[Store]:
+        return [Directory(path) for path in sorted(e.path for e in self._entries() if e.is_dir())]
+
+    def _join(self, name: str) -> str:
+        return os.path.join(self._path, name)
+
+    def _entries(self) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(self._path) as entries:
+                return list(entries)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def _open(self, name: str, flag: int) -> int:
+        _make_directories(self._path)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC | os.O_NOFOLLOW | flag
+        return os.open(self._join(name), flags, FILE_MODE)
+
+
+def _make_directories(path: str) -> None:
+    """`os.makedirs` gives its mode to the last level only."""
+    if not os.path.isdir(path):
+        if (parent := os.path.dirname(path)) != path:
+            _make_directories(parent)
+        os.makedirs(path, DIRECTORY_MODE, exist_ok=True)
+
+
+def _sync(descriptor: int) -> None:
+    """Until then, a network file system neither shows the data nor says that it has no room."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+class _File:
+    def __init__(self, descriptor: int, path: str) -> None:
+        self._descriptor, self._path = descriptor, path
+        self._size, self._checked = os.fstat(descriptor).st_size, time.monotonic()
+
+    def append(self, data: bytes) -> None:
+        # Not at every write: on a cluster file system, looking up a name costs more than writing.
+        if not data or time.monotonic() - self._checked > _CHECK_SECONDS:
+            self._checked = time.monotonic()
+            self._check()
+        done = 0
+        try:
+            while done < len(data):
+                done += os.pwrite(self._descriptor, memoryview(data)[done:], self._size + done)
+            _sync(self._descriptor)
+        except OSError:
+            self._checked -= _CHECK_SECONDS
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, self._size)
+            raise
+        self._size += done
+
+    def _check(self) -> None:
+        try:
+            size = os.stat(self._path).st_size
+        except OSError as error:
+            # After any other error the file is likely to be there, and the write will tell.
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                raise Vanished(f"{self._path} was deleted") from None
+            return
+        if size < self._size:
+            raise Vanished(f"{self._path} was replaced or cut")
+
+    def close(self, deadline: float) -> None:
+        os.close(self._descriptor)

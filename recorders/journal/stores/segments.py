@@ -1,0 +1,85 @@
+"""A file as immutable segments, for stores that cannot append.
+
+The segment `NAME.START-END.seg` holds those bytes of the file `NAME`. Segments may overlap, since a
+writer merges small ones and only then deletes them.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from recorders.journal.stores.local import Store
+
+_SEGMENT = re.compile(r"(.+)\.(\d{1,15})-(\d{1,15})\.seg", re.ASCII)
+#: A missing range reads as zeros, which is damage like any other. More than this ends the file.
+_MAX_HOLES = 1 << 30
+
+
+class Segment(NamedTuple):
+    start: int
+    end: int
+
+    def name_in(self, file: str) -> str:
+        return f"{file}.{self.start}-{self.end}.seg"
+
+
+class SegmentedStore:
+    """A store in which the segments of each file appear as that file."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        #: By file: the fewest segments that cover it, rising.
+        self._segments: dict[str, list[Segment]] = {}
+        self.create, self.delete = store.create, store.delete
+
+    @property
+    def location(self) -> str:
+        return self._store.location
+
+    def children(self) -> list[Store]:
+        return [SegmentedStore(child) for child in self._store.children()]
+
+    def files(self, prefix: str = "") -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        found: defaultdict[str, list[Segment]] = defaultdict(list)
+        for name, size in self._store.files(prefix).items():
+            if not (parts := _SEGMENT.fullmatch(name)):
+                sizes[name] = size
+            # One that is short is still being written.
+            elif size == int(parts[3]) - int(parts[2]) > 0:
+                found[parts[1]].append(Segment(int(parts[2]), int(parts[3])))
+        for name, segments in found.items():
+            cover, end, holes = [], 0, 0
+            for segment in sorted(segments, key=lambda segment: (segment.start, -segment.end)):
+                hole = max(0, segment.start - end)
+                if end < segment.end and holes + hole <= _MAX_HOLES:
+                    cover.append(segment)
+                    end, holes = segment.end, holes + hole
+            if name not in sizes:
+                self._segments[name], sizes[name] = cover, end
+        return sizes
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        if name not in self._segments:
+            return self._store.read(name, offset, size)
+        try:
+            return self._join(name, offset, size)
+        except FileNotFoundError:
+            # The writer has merged segments since they were listed.
+            self.files(name)
+            return self._join(name, offset, size)
+
+    def _join(self, name: str, offset: int, size: int) -> bytes:
+        segments, data = self._segments[name], bytearray()
+        for segment in segments[bisect_right(segments, offset, key=lambda segment: segment.end) :]:
+            data += bytes(max(0, min(segment.start - offset, size) - len(data)))
+            if len(data) >= size:
+                break
+            at = offset + len(data)
+            wanted = min(size - len(data), segment.end - at)
+            data += self._store.read(segment.name_in(name), at - segment.start, wanted)
+        return bytes(data)

@@ -1,0 +1,163 @@
+"""What `recorders watch` shows: where every rank is now. Users' text is never markup."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from recorders._text import duration, printable
+from recorders.analysis.diagnosis import ranks as lineup
+from recorders.analysis.diagnosis.exit_cause import death_of, last_sign
+from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
+from recorders.analysis.timeline.histogram import median
+from recorders.report import formatting
+from recorders.summary import Finding, Summary
+
+#: The most urgent first.
+_STYLES = {
+    "suspended": "bold red",
+    "failed": "red",
+    "killed": "red",
+    "silent": "red",
+    "stalled": "red",
+    "terminated": "yellow",
+    "running": "cyan",
+    "completed": "green",
+}
+_FINDINGS, _WARNINGS = 3, 2
+
+
+@dataclass(frozen=True)
+class RankState:
+    """One rank's latest attempt."""
+
+    role: str
+    rank: int
+    host: str
+    #: An outcome; or, while it runs, `stalled`, `suspended`, or `silent` with no heartbeats.
+    state: str
+    step: int | None
+    phase: str
+    #: Since a step last started or ended; None once it is over.
+    seconds_since_step: float | None
+    #: The median of its latest steps.
+    step_seconds: float | None
+
+
+def rank_states(ranks: Mapping[tuple[str, int], RankLedger]) -> list[RankState]:
+    return [_state(books.accounts[-1]) for books in ranks.values() if books.accounts]
+
+
+def _state(account: AttemptLedger) -> RankState:
+    timeline, death = account.timeline, death_of(account)
+    state: str = account.outcome
+    if running := state == "running":
+        if timeline.stopped:
+            state = "suspended"
+        elif any(not stall.recovered for stall in account.stalls):
+            state = "stalled"
+        elif account.until - last_sign(account) > 5 * (lineup.drain_of(account) or lineup.SECOND):
+            state = "silent"
+    job, recent = timeline.job, timeline.meter.clockwork.steps.samples()
+    return RankState(
+        job.role,
+        job.rank,
+        job.host,
+        state,
+        account.position.step,
+        death.phase if death else account.position.phase,
+        (account.until - account.progress) / 1e9 if running else None,
+        median(recent) / 1e9 if recent else None,
+    )
+
+
+def _text(words: object, style: str = "") -> Text:
+    return Text(printable(words), style)
+
+
+def headline(summary: Summary, states: Sequence[RankState]) -> Text:
+    counts = Counter(state.state for state in states)
+    tally = ", ".join(f"{counts[name]:,} {name}" for name in _STYLES if counts[name])
+    return Text.assemble(
+        _text(summary.run, "bold"),
+        ": ",
+        _text(
+            formatting.state(summary), _STYLES["stalled" if summary.stalled else summary.outcome]
+        ),
+        f", goodput {formatting.percent(summary.goodput)} of {duration(summary.elapsed_seconds)}",
+        f"; ranks: {tally}" if len(states) > 1 else "",
+    )
+
+
+def finding_line(finding: Finding) -> Text:
+    return Text.assemble((f"{finding.kind.capitalize()}: ", "bold red"), _text(finding.message))
+
+
+def warning_line(warning: str) -> Text:
+    return Text.assemble(("Warning: ", "bold yellow"), _text(warning))
+
+
+def screen(summary: Summary, states: Sequence[RankState], width: int, height: int) -> Group:
+    """The whole view, in about that many lines however many ranks there are."""
+    urgent = sorted(summary.findings, key=lambda found: (not found.ongoing, -(found.time or 0)))
+    lines = [headline(summary, states), Text(", ".join(formatting.figures(summary)), "dim")]
+    lines += map(finding_line, urgent[:_FINDINGS])
+    lines += map(warning_line, summary.warnings[-_WARNINGS:])
+    if left := len(urgent[_FINDINGS:]) + len(summary.warnings[:-_WARNINGS]):
+        lines.append(Text(f"And {left} more: see `recorders report --all`.", "dim"))
+    used = sum(line.cell_len // max(20, width - 8) + 1 for line in lines)
+    return Group(*lines, Text(), rank_table(states, summary.findings, max(4, height - used - 4)))
+
+
+def rank_table(
+    states: Sequence[RankState], findings: Sequence[Finding], rows: int
+) -> RenderableType:
+    """A row for each rank if they fit. Otherwise ranks that are alike share one."""
+    groups = [[state] for state in states]
+    if len(groups) > rows:
+        named = {(f.role, f.rank) for f in findings if f.ongoing or f.kind == "straggler"}
+        alike: defaultdict[tuple[object, ...], list[RankState]] = defaultdict(list)
+        for state in states:
+            apart = state.rank if (state.role, state.rank) in named else None
+            # Healthy ranks pass through the phases, and rows by phase would only flicker.
+            moving = state.state in ("running", "completed") and (state.seconds_since_step or 0) < 5
+            alike[state.role, state.state, None if moving else state.phase, apart].append(state)
+        order = list(_STYLES)
+        groups = sorted(alike.values(), key=lambda group: (order.index(group[0].state), len(group)))
+    roles = len({state.role for state in states}) > 1
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in ("rank", "host", "state", "step", "phase", "since a step", "step time"):
+        numeric = heading.startswith(("step", "since"))
+        table.add_column(
+            heading, justify="right" if numeric else "left", no_wrap=True, max_width=26
+        )
+    for group in groups[:rows]:
+        table.add_row(*_row(group, roles=roles))
+    if hidden := sum(map(len, groups[rows:])):
+        return Group(table, Text(f"And {formatting.count(hidden, 'more rank')}.", "dim"))
+    return table
+
+
+def _row(group: Sequence[RankState], *, roles: bool) -> list[Text]:
+    first = group[0]
+    ranks = lineup.ranges(state.rank for state in group)
+    ranks = ranks if len(ranks) <= 16 else f"{len(group):,} ranks"
+    hosts = {state.host for state in group}
+    steps = sorted({state.step for state in group if state.step is not None})
+    waits = [s.seconds_since_step for s in group if s.seconds_since_step is not None]
+    times = [state.step_seconds for state in group if state.step_seconds is not None]
+    phase = Counter(state.phase for state in group).most_common(1)[0][0]
+    return [
+        _text(f"{first.role} {ranks}" if roles else ranks),
+        _text(first.host if len(hosts) == 1 else f"{len(hosts):,} hosts"),
+        Text(first.state, _STYLES[first.state]),
+        Text("-".join(map(str, sorted({*steps[:1], *steps[-1:]}))) or "-"),
+        _text("-" if first.state == "completed" else phase),
+        Text(duration(max(waits)) if waits else "-"),
+        Text(formatting.step_time(max(times)) if times else "-"),
+    ]

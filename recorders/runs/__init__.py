@@ -1,0 +1,1 @@
+"""Works on a run from outside the job: reads it, forwards it and supervises its command."""

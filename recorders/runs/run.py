@@ -1,0 +1,140 @@
+"""Reads a run from its directory, from outside the job."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+from datetime import datetime
+
+from recorders.analysis.goodput.attempts import RankLedger
+from recorders.analysis.summarize import Rank, build_rank_ledgers, build_summary, leader_of
+from recorders.analysis.timeline.settings import Rates
+from recorders.config.convert import convert
+from recorders.errors import ConfigError, JournalError
+from recorders.events import Entry
+from recorders.interchange.timestamps import parse_time
+from recorders.job.model import Job
+from recorders.journal.processes import Process, Processes
+from recorders.journal.stores.local import Store, open_store
+from recorders.runs.scheduler_facts import complete
+from recorders.summary import Summary
+
+Location = str | os.PathLike[str]
+Moment = float | datetime | str | None
+_MAX_DAMAGE_WARNINGS = 20
+
+
+class Run:
+    """A run's directory. Each `refresh` reads only what is new."""
+
+    def __init__(self, location: Location | Store, *, earlier_runs: int = 0) -> None:
+        """With `earlier_runs`, goes back that many among the runs that used this name."""
+        self.store = open_store(location) if isinstance(location, str | os.PathLike) else location
+        self._earlier_runs = earlier_runs
+        self._reader = Processes(self.store)
+        #: Every process that has a journal here, those of earlier runs too.
+        self.processes: list[Process] = []
+        self._ranks: dict[Rank, RankLedger] | None = None
+
+    def refresh(self, progress: Callable[[int, int], object] | None = None) -> Run:
+        """Calls `progress` with the bytes read and to read. Raises JournalError."""
+        try:
+            self.processes, self._ranks = self._reader.refresh(progress), None
+        except OSError as error:
+            raise JournalError(f"Cannot read {self.store.location}: {error}") from error
+        return self
+
+    @property
+    def leader(self) -> Job:
+        """The latest process of the rank that owns goodput. Raises JournalError if none."""
+        if not self.processes:
+            raise JournalError(
+                f"There is no journal in {self.store.location}. Give the run's directory, DIR/RUN, "
+                "which is runs/<run name> unless the job set `dir`."
+            )
+        return leader_of([process.timeline for process in self.processes])
+
+    @property
+    def ranks(self) -> dict[Rank, RankLedger]:
+        """Every rank's judged attempts, the leader's first."""
+        if self._ranks is None:
+            timelines = [process.timeline for process in self.processes]
+            self._ranks = build_rank_ledgers(timelines, self.leader, self._earlier_runs)
+        return self._ranks
+
+    def summary(self, since: Moment = None, until: Moment = None, **rates: float | None) -> Summary:
+        """See `summarize`."""
+        if unknown := rates.keys() - {item.name for item in fields(Rates)}:
+            known = ", ".join(item.name for item in fields(Rates))
+            raise ConfigError(f"Unknown rate {min(unknown)!r}. The rates are {known}.")
+        leader = self.leader
+        summary = build_summary(
+            [process.timeline for process in self.processes],
+            leader,
+            ranks=self.ranks,
+            since=_nanoseconds("since", since),
+            until=_nanoseconds("until", until),
+            rates={name: _rate(name, value) for name, value in rates.items() if value is not None},
+        )
+        warnings = [warning for process in self.processes for warning in process.warnings()]
+        if len(warnings) > _MAX_DAMAGE_WARNINGS:
+            warnings[_MAX_DAMAGE_WARNINGS:] = ["More journals are damaged."]
+        if not leader.leader:
+            warnings.append(
+                f"The leader left no journal, so the time is that of rank {leader.rank}."
+            )
+        return complete(replace(summary, warnings=(*warnings, *summary.warnings)), self.ranks)
+
+    def entries(self) -> Iterator[tuple[Job, Entry]]:
+        """See `read_entries`."""
+
+        def order(process: Process) -> tuple[object, ...]:
+            header = process.timeline.header
+            return header.job.role, header.job.rank, header.start_ns + header.offset_ns, header.id
+
+        _ = self.leader
+        for process in sorted(self.processes, key=order):
+            job = process.timeline.job
+            for entry in process.entries():
+                yield job, entry
+
+
+def _nanoseconds(name: str, moment: Moment) -> int | None:
+    if moment is None:
+        return None
+    try:
+        if isinstance(moment, str):
+            return parse_time(moment)
+        # Through microseconds, which is all that a float of epoch seconds holds.
+        return round((moment.timestamp() if isinstance(moment, datetime) else moment) * 1e6) * 1000
+    except (OverflowError, TypeError, ValueError):
+        raise ConfigError(
+            f"{name}={moment!r} is not a time. Give a datetime, epoch seconds, or RFC 3339 such "
+            "as '2026-01-01T09:30:00Z'."
+        ) from None
+
+
+def _rate(name: str, value: object) -> float:
+    amount: float = convert(value, float, name, show=True)
+    if not 0 <= amount < math.inf:
+        raise ConfigError(f"{name} is {amount:g}. Give a finite number, 0 or more.")
+    return amount
+
+
+def summarize(
+    run_dir: Location, since: Moment = None, until: Moment = None, **rates: float | None
+) -> Summary:
+    """The summary that `recorders report` shows, for a finished or a running job.
+
+    `since` and `until` are epoch seconds, datetimes or RFC 3339. `rates`, such as
+    `price_per_hour=` or `tokens_per_step=`, replace those in the job's config. Raises JournalError,
+    or ConfigError for a bad argument.
+    """
+    return Run(run_dir).refresh().summary(since, until, **rates)
+
+
+def read_entries(run_dir: Location) -> Iterator[tuple[Job, Entry]]:
+    """Every event in the directory, with who recorded it: process by process, each in order."""
+    return Run(run_dir).refresh().entries()

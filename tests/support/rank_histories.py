@@ -1,0 +1,133 @@
+"""Scripts what each rank of a job recorded, with times that a test chooses."""
+
+import itertools
+
+from recorders import Entry, Event, _encoding
+from recorders.analysis.summarize import build_rank_ledgers, build_summary, leader_of
+from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.events import PHASES
+from recorders.job.model import Job
+from recorders.journal.stores.local import open_store
+from recorders.journal.writer import write_journal
+from recorders.runs.scheduler_facts import complete
+
+EPOCH = 1_767_225_600
+LOST = "[gloo/transport/tcp/pair.cc:544] Connection closed by peer [10.0.0.1]:123"
+TIMED_OUT = "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 600000ms for recv"
+_ids = itertools.count(1)
+
+
+class Rank:
+    """A step takes 1 s: 0.1 loading, then 0.5 in `forward` and 0.4 in `sync`."""
+
+    def __init__(self, rank, size, *, start=0.0, skew=0.0, imported=False, marks=True, **job):
+        job = {"host": f"n{rank // 2}", "leader": rank == 0, **job}
+        self.header = Header(
+            f"0-{next(_ids):x}",
+            Job("run", rank, size, **job),
+            round(start * 1e9),
+            round((EPOCH + skew) * 1e9),
+            silence_seconds=0 if imported else 32,
+        )
+        self.now, self.entries, self.marks = start, [], marks
+        self.running = self.stopped = False
+        self.salvaged, self.stacks = True, ""
+        self.add(Event.START_JOB)
+
+    def add(self, event, step=None, name=None, **details):
+        if self.marks or "SECTION" not in event.name:
+            self.entries.append(Entry(event, round(self.now * 1e9), step, name, details=details))
+        return self
+
+    def wait(self, seconds):
+        """With a heartbeat every second, unless it is imported."""
+        end = self.now + seconds
+        while self.header.silence_seconds and self.now + 1 <= end:
+            self.now += 1
+            self.add(Event.HEARTBEAT)
+        self.now = end
+        return self
+
+    def enter(self, name):
+        return self.add(PHASES[name][0]) if name in PHASES else self._section(name)
+
+    def _section(self, name):
+        return self.add(Event.START_SECTION, name=name)
+
+    def leave(self, name):
+        return (
+            self.add(PHASES[name][1]) if name in PHASES else self.add(Event.END_SECTION, name=name)
+        )
+
+    def spend(self, name, seconds):
+        return self.enter(name).wait(seconds).leave(name)
+
+    def into(self, step, where, loading=0.1, forward=0.5):
+        """Goes into that step as far as the start of a part."""
+        if where == "data_loading":
+            return self.enter(where)
+        self.spend("data_loading", loading).add(Event.START_STEP, step)
+        return (
+            self.enter(where) if where == "forward" else self.spend("forward", forward).enter(where)
+        )
+
+    def step(self, step, sync=0.4, **seconds):
+        return self.into(step, "sync", **seconds).wait(sync).leave("sync").add(Event.END_STEP, step)
+
+    def steps(self, *numbers):
+        for step in range(*numbers):
+            self.step(step)
+        return self
+
+    def raises(self, message, phase, kind="RuntimeError"):
+        if phase != "step":
+            self.leave(phase)
+        self.add(Event.FAILURE, type=kind, message=message, phase=phase, fatal=True)
+        return self.end()
+
+    def end(self):
+        return self.add(Event.END_JOB)
+
+    def timeline(self):
+        timeline = Timeline(self.header)
+        for batch in _encoding.encode(self.entries):
+            timeline.feed(batch)
+        timeline.observe(round(self.now * 1e9) if self.running else None, direct=self.stopped)
+        timeline.stopped, timeline.stacks = self.stopped, self.stacks
+        timeline.salvaged = self.salvaged
+        return timeline
+
+
+def job(size=4, steps=10, first=0, skews=None, **options):
+    """Ranks that have taken those steps together."""
+    return [
+        Rank(rank, size, skew=(skews or {}).get(rank // 2, 0), **options).steps(
+            first, first + steps
+        )
+        for rank in range(size)
+    ]
+
+
+def but(ranks, *numbers):
+    return [rank for rank in ranks if rank.header.job.rank not in numbers]
+
+
+def summary(ranks):
+    timelines = [rank.timeline() for rank in ranks]
+    leader = leader_of(timelines)
+    return complete(build_summary(timelines, leader), build_rank_ledgers(timelines, leader))
+
+
+def only(ranks):
+    (finding,) = summary(ranks).findings
+    return finding
+
+
+def live(rank):
+    """The findings that the process itself has."""
+    return build_summary([rank.timeline()], rank.header.job).findings
+
+
+def write(ranks, run_dir):
+    for rank in ranks:
+        write_journal(open_store(run_dir), rank.header, rank.entries)

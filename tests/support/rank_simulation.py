@@ -1,0 +1,100 @@
+"""Synchronous jobs with known slow ranks, as the records that their processes would write."""
+
+import numpy as np
+
+from recorders import Event, _encoding
+from recorders.analysis.diagnosis.detectors import diagnose
+from recorders.analysis.summarize import build_rank_ledgers
+from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.job.model import Job
+
+EPOCH = 1_767_225_600 * 10**9
+NAMES = {1: "forward", 2: "sync"}
+
+
+def noisy(rng, shape, sigma, tail=0.0):
+    """Factors around one. With the chance `tail`, a step draws a Pareto delay too."""
+    # Beyond the cap, a step would be a stall, and rightly a finding.
+    delay = np.minimum(rng.pareto(1.5, shape) / 2, 8)
+    return rng.lognormal(0, sigma, shape) + (rng.random(shape) < tail) * delay
+
+
+def timelines(
+    loading, forward, rest, *, roles=None, marks=("data_loading", "forward", "sync"), per_host=8
+):
+    """Each argument is seconds by rank and step. All ranks leave a step when the last is done."""
+    ranks, steps = forward.shape
+    loading, forward, rest = ((part * 1e9).astype(np.int64) for part in (loading, forward, rest))
+    ends = np.cumsum((loading + forward + rest).max(0) + 10**6)
+    starts = np.append(0, ends[:-1])
+    section = {name: number << _encoding.NAME_SHIFT for number, name in NAMES.items()}
+    found = []
+    for rank in range(ranks):
+        loaded = starts + loading[rank]
+        events = [
+            ("data_loading", starts, Event.START_DATA_LOADING.value),
+            ("data_loading", loaded, Event.END_DATA_LOADING.value),
+            (None, loaded, Event.START_STEP.value),
+            ("forward", loaded, Event.START_SECTION.value | section["forward"]),
+            ("forward", loaded + forward[rank], Event.END_SECTION.value | section["forward"]),
+            (
+                "sync",
+                loaded + forward[rank] + rest[rank],
+                Event.START_SECTION.value | section["sync"],
+            ),
+            ("sync", ends, Event.END_SECTION.value | section["sync"]),
+            (None, ends, Event.END_STEP.value),
+        ]
+        events = [event for event in events if event[0] is None or event[0] in marks]
+        data = np.empty((steps, len(events), 3), "<i8")
+        for column, (_, times, tag) in enumerate(events):
+            data[:, column] = np.stack([times, np.arange(steps), np.full(steps, tag)], 1)
+        first = _encoding.RECORD.pack(0, _encoding.NO_STEP, Event.START_JOB.value)
+        last = _encoding.RECORD.pack(ends[-1], _encoding.NO_STEP, Event.END_JOB.value)
+        role = roles[rank] if roles else "trainer"
+        job = Job("sim", rank, ranks, role=role, leader=rank == 0, host=f"n{rank // per_host}")
+        timeline = Timeline(Header(f"{rank:x}-0", job, offset_ns=EPOCH))
+        timeline.feed(_encoding.Batch(0, first + data.tobytes() + last, NAMES))
+        timeline.seal(lambda: (b"", []))
+        found.append(timeline)
+    return found
+
+
+def ranks_of(found):
+    return build_rank_ledgers(found, found[0].job)
+
+
+def verdict(*parts, **options):
+    """The findings and notes."""
+    ranks = ranks_of(timelines(*parts, **options))
+    return diagnose(ranks, next(iter(ranks)))
+
+
+def job(seed, ranks, steps, *, sigma=0.05, tail=0.02):
+    """Loading, forward and the rest of a healthy job with steps of about a second."""
+    rng = np.random.default_rng(seed)
+    return [share * noisy(rng, (ranks, steps), sigma, tail) for share in (0.05, 0.35, 0.6)]
+
+
+def random_job(seed, *, slow):
+    """Its parts, its roles, and the rank that is 10% slow, if any."""
+    rng = np.random.default_rng(seed)
+    ranks = int(2 ** rng.uniform(3, 8.01))
+    steps = int(rng.integers(100, 301))
+    stages = int(rng.integers(1, 1 + min(4, ranks // 4)))
+    sizes = 2 + rng.multinomial(ranks - 2 * stages, rng.dirichlet(np.full(stages, 2.0)))
+    stage = np.repeat(np.arange(stages), sizes)
+    # Stages differ, so do healthy machines a little, and some steps are harder for everyone.
+    scale = (rng.uniform(0.5, 1.5, stages)[stage] * rng.normal(1, 0.007, ranks))[:, None]
+    scale = scale * noisy(rng, steps, 0.05, 0.01) * 10 ** rng.uniform(-1, 0.5)
+    shared = noisy(rng, (ranks, steps), rng.uniform(0.02, 0.1), rng.uniform(0, 0.05))
+    loading = 0.05 * scale * noisy(rng, (ranks, steps), 0.3, 0.05)
+    forward, rest = (s * scale * shared * noisy(rng, shared.shape, 0.02) for s in (0.35, 0.6))
+    # One rank is unlucky: a tenth of its steps take twice as long, and so do ten in a row.
+    unlucky, burst = rng.integers(ranks), rng.integers(steps - 10)
+    rest[unlucky] *= 1 + (rng.random(steps) < 0.1)
+    rest[unlucky, burst : burst + 10] *= 2
+    culprit = int(rng.integers(ranks)) if slow else None
+    for part in (loading, forward, rest) if slow else ():
+        part[culprit] *= 1.1
+    return (loading, forward, rest), [f"stage{number}" for number in stage], culprit
