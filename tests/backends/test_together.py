@@ -315,7 +315,7 @@ def test_a_job_that_ends_before_its_sdks_are_imported_is_still_delivered(inbox):
 def test_selecting_a_recorder_imports_no_sdk(name):
     result = python(f"""
         import sys
-        from recorders.config import Config
+        from recorders.config.schema import Config
         from recorders.registry import create_recorders
         create_recorders(Config(recorder_type=("{name}",)))
         print(*{{module.partition(".")[0] for module in sys.modules}})

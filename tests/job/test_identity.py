@@ -312,7 +312,7 @@ def test_a_process_group_gives_the_rank_when_no_variable_does(monkeypatch):
 def test_identity_imports_no_framework_and_nothing_that_runs_commands():
     result = python("""
         import os, sys
-        from recorders.config import Config
+        from recorders.config.schema import Config
         from recorders.job.identity import identify
         before = set(sys.modules)
         identify(Config(), {**os.environ, "SLURM_JOB_ID": "1", "TPU_WORKER_ID": "0"})

@@ -10,7 +10,7 @@ import pytest
 
 WHO = """
 import dataclasses, json, os, pathlib
-from recorders.config import Config
+from recorders.config.schema import Config
 from recorders.job.identity import identify
 
 job = identify(Config(), os.environ)
@@ -62,7 +62,7 @@ def test_jax_gives_the_rank_once_it_is_distributed_and_is_never_started():
     pytest.importorskip("jax")
     Path("train.py").write_text(f"""
 import os, sys, jax
-from recorders.config import Config
+from recorders.config.schema import Config
 from recorders.job.identity import identify
 
 assert identify(Config(), os.environ).world_size == 1
