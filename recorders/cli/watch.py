@@ -160,7 +160,7 @@ def command(
             view.say(f"There is no journal in {run.store.location} yet.")
             if as_json:
                 view.show(Summary(os.path.basename(run.store.location)), [])
-    if summary and any(finding.ongoing for finding in summary.findings):
+    if summary and any(finding.kind == "hang" and finding.ongoing for finding in summary.findings):
         sys.exit(1)
     return None
 
