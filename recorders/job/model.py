@@ -36,3 +36,6 @@ class Job:
     variables: Mapping[str, str] = field(default_factory=dict)
     #: Free-form facts about the job: training stack, team, model.
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    #: The accelerators that the launcher gave this host, over the ranks on it. None if it does not
+    #: say. The config key of the same name wins over it.
+    accelerators_per_rank: float | None = None
