@@ -5,9 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-__all__ = ["PHASES", "Entry", "Event"]
+__all__ = ["PHASES", "Entry", "Event", "SpanKind"]
+
+#: What a start and its end enclose.
+SpanKind = Literal["job", "step", "phase", "section", "call"]
 
 
 class Event(enum.Enum):
@@ -44,7 +47,7 @@ class Event(enum.Enum):
     START_CALL = 24
     END_CALL = 25
 
-    #: The pump's sign of life, about once a second. Some carry bookkeeping in their details.
+    #: Shows that the process is alive, about once a second. Some carry counters as details.
     HEARTBEAT = 32
     #: Values logged away from a step's end: `record(Event.VALUES, step, accuracy=0.9)`.
     VALUES = 33
@@ -65,9 +68,42 @@ class Event(enum.Enum):
     GAP = 39
     #: The process was started, as `recorders run` saw it.
     LAUNCH = 40
+    #: A sentence for `Summary.warnings`, such as what a hook cannot tell:
+    #: `record(Event.WARNING, message="...")`. A sentence that is repeated is shown once.
+    WARNING = 41
+    #: What the job runs on from now on: `record(Event.CAPACITY, accelerators=64, slices=2)`.
+    #: Details, each optional: `accelerators` (of the whole job) or `accelerators_per_rank`,
+    #: `workers` (the number of ranks), `slices` and `total_slices`. One that is left out keeps its
+    #: value. The first value of each also holds for the time before it.
+    CAPACITY = 42
 
     # Enum's own hash is a Python function, which would double the cost of `record()`.
     __hash__ = object.__hash__
+
+    @property
+    def span_kind(self) -> SpanKind | None:
+        """The kind of span that this event starts or ends, or None if it stands alone."""
+        return _SPAN_KINDS.get(self)
+
+    @property
+    def is_start(self) -> bool:
+        """Whether this event starts a span."""
+        return self in _END_OF
+
+    @property
+    def is_end(self) -> bool:
+        """Whether this event ends a span."""
+        return self in _START_OF
+
+    @property
+    def partner(self) -> Event | None:
+        """The end of this start or the start of this end, or None if it stands alone."""
+        return _END_OF.get(self) or _START_OF.get(self)
+
+    @property
+    def phase_name(self) -> str | None:
+        """The key in `PHASES` of the phase that this event starts or ends, if there is one."""
+        return _PHASE_NAMES.get(self)
 
 
 #: The phases that have events of their own, by name, with their start and end.
@@ -82,6 +118,21 @@ PHASES: Mapping[str, tuple[Event, Event]] = {
         "checkpoint_restore",
         "evaluation",
     )
+}
+
+_PHASE_NAMES = {event: name for name, pair in PHASES.items() for event in pair}
+_END_OF = {event: Event(event.value + 1) for event in Event if event.name.startswith("START_")}
+_START_OF = {end: start for start, end in _END_OF.items()}
+_KINDS_OF_STARTS: dict[Event, SpanKind] = {
+    Event.START_JOB: "job",
+    Event.START_STEP: "step",
+    Event.START_SECTION: "section",
+    Event.START_CALL: "call",
+}
+_SPAN_KINDS: dict[Event, SpanKind] = {
+    event: _KINDS_OF_STARTS.get(start, "phase")
+    for start, end in _END_OF.items()
+    for event in (start, end)
 }
 
 

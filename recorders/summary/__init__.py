@@ -1,9 +1,8 @@
 """The result types: what is known about a run, for recorders and reports to format."""
 
+from recorders.summary.categories import CATEGORIES, CATEGORY_TABLE, CUSTOM, Category, category
 from recorders.summary.findings import Finding
 from recorders.summary.run import (
-    CATEGORIES,
-    CUSTOM,
     Advice,
     Attempt,
     Incident,
@@ -16,14 +15,17 @@ from recorders.summary.run import (
 
 __all__ = [
     "CATEGORIES",
+    "CATEGORY_TABLE",
     "CUSTOM",
     "Advice",
     "Attempt",
+    "Category",
     "Finding",
     "Incident",
     "Outcome",
     "StepTimes",
     "Summary",
     "Window",
+    "category",
     "strict_json",
 ]

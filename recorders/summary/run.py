@@ -7,26 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from recorders.summary.findings import Finding
+from recorders.summary.findings import Finding, RootCause
 
 Outcome = Literal["running", "completed", "failed", "terminated", "killed"]
-
-#: Every summary has these categories, in this order, then one `custom:<name>` for each.
-CATEGORIES = (
-    "productive",
-    "accelerator_init",
-    "training_preparation",
-    "program_startup",
-    "data_loading",
-    "checkpoint_save",
-    "checkpoint_restore",
-    "evaluation",
-    "stall",
-    "wasted_progress",
-    "restart",
-    "other",
-)
-CUSTOM = "custom:"
 
 
 @dataclass(frozen=True)
@@ -47,11 +30,13 @@ class Attempt:
     job_id: str = ""
     #: Its own time by category, without the downtime before it.
     seconds: Mapping[str, float] = field(default_factory=dict)
+    #: Its place in the whole run, from 1, also in the summary of a window.
+    number: int = 1
 
 
 @dataclass(frozen=True)
 class Incident:
-    """The bill for one interruption. No second is on two bills."""
+    """One interruption and what it cost. Incidents never overlap, so their times can be added."""
 
     #: `restart`: an attempt ended badly. `rollback`: a process went back to a checkpoint.
     #: `stall`: a step or phase stalled and recovered. `pause`: a completed run was continued.
@@ -75,6 +60,10 @@ class Incident:
     #: The sum of the five parts.
     seconds: float = 0.0
     cost: float | None = None
+    #: The `id` of the finding that explains it, the culprit's host and the finding's root cause.
+    finding_id: str | None = None
+    host: str | None = None
+    root_cause: RootCause = "unknown"
 
 
 @dataclass(frozen=True)
@@ -189,6 +178,13 @@ class Summary:
     counters: Mapping[str, int] = field(default_factory=dict)
     #: What a reader should know before trusting the numbers, in sentences.
     warnings: tuple[str, ...] = ()
+    #: Productive time since the last checkpoint. It is lost if a failed run is never resumed.
+    unsaved_seconds: float = 0.0
+
+    def largest_losses(self) -> list[tuple[str, float]]:
+        """Return the categories of badput that took any time, with their seconds, largest first."""
+        losses = [item for item in self.seconds.items() if item[0] != "productive" and item[1] > 0]
+        return sorted(losses, key=lambda item: -item[1])
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values, as `recorders report --json` prints them."""

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from recorders._text import duration, printable
-from recorders.summary import CUSTOM, Advice, Incident, Summary
+from recorders.summary import Advice, Incident, Summary, category
 
 #: With fewer failures than this, their rate is too uncertain to act on.
 ENOUGH_FAILURES = 3
@@ -15,31 +15,6 @@ _Z = 1.645
 #: Shares of the elapsed time: the least gain worth a change, and the least loss worth a sentence.
 _WORTH_CHANGING, _WORTH_SAYING = 0.002, 0.005
 _CAUSES = 3
-#: What a failure costs once, however often checkpoints are saved. The rest is the training loop.
-_OUTSIDE_THE_LOOP = frozenset(
-    (
-        "accelerator_init",
-        "training_preparation",
-        "program_startup",
-        "checkpoint_restore",
-        "stall",
-        "restart",
-    )
-)
-#: By category: what to call it, and what usually helps.
-_CAUSE = {
-    "accelerator_init": ("Starting the accelerators", "Look for a slow host or rendezvous."),
-    "training_preparation": ("Preparing to train", "Cache what every start builds again."),
-    "program_startup": ("Compiling and warming up", "Keep a compilation cache, and fix shapes."),
-    "data_loading": ("Waiting for data", "Prefetch, or add loader workers."),
-    "checkpoint_save": ("Saving checkpoints", "Save in the background, or to faster storage."),
-    "checkpoint_restore": ("Restoring checkpoints", "Keep a copy on faster or local storage."),
-    "evaluation": ("Evaluation", "Evaluate less often, or in a separate job."),
-    "stall": ("Stalls", "Set abort_after_seconds, so that a hung job restarts sooner."),
-    "wasted_progress": ("Work lost to failures", "Saving checkpoints more often loses less."),
-    "restart": ("Downtime between attempts", "Restart automatically, and keep spare hosts."),
-    "other": ("Unlabelled time", "Mark it with measurement.phase() to see what it is."),
-}
 
 
 def advise(summary: Summary) -> list[Advice]:
@@ -54,10 +29,8 @@ def advise(summary: Summary) -> list[Advice]:
 
 
 def _causes(summary: Summary) -> list[Advice]:
-    lost = [(name, seconds) for name, seconds in summary.seconds.items() if name != "productive"]
-    lost.sort(key=lambda item: -item[1])
     found = []
-    for name, seconds in lost[:_CAUSES]:
+    for name, seconds in summary.largest_losses()[:_CAUSES]:
         share = seconds / (summary.elapsed_seconds or math.inf)
         if share < _WORTH_SAYING:
             break
@@ -70,21 +43,18 @@ def _causes(summary: Summary) -> list[Advice]:
     return found
 
 
-def _cause(summary: Summary, category: str) -> tuple[str, str]:
-    if category not in _CAUSE:
-        name = printable(category.removeprefix(CUSTOM))
-        name = name if len(name) <= 40 else name[:37] + "..."
-        return f"The phase {name}", "Run it less often, or in the background."
-    subject, remedy = _CAUSE[category]
-    if category == "stall":
+def _cause(summary: Summary, name: str) -> tuple[str, str]:
+    subject = category(name).title
+    remedy = category(name).advice
+    if name == "stall":
         recovered = [bill for bill in summary.incidents if bill.kind == "stall"]
-        if 2 * sum(bill.seconds for bill in recovered) > summary.seconds[category]:
+        if 2 * sum(bill.seconds for bill in recovered) > summary.seconds[name]:
             worst = max(recovered, key=lambda bill: bill.seconds)
             where = "a step" if worst.cause == "step" else printable(worst.cause)[:40]
             remedy = f"The longest, {duration(worst.seconds)}, was in {where}: start there."
-    elif category == "other" and summary.counters.get("lost_events"):
+    elif name == "other" and summary.counters.get("lost_events"):
         remedy = "Some of it is gaps where events were lost."
-    elif category == "wasted_progress" and summary.checkpoints:
+    elif name == "wasted_progress" and summary.checkpoints:
         # Whether saving more often would pay is for the checkpoint advice to say.
         subject, remedy = (
             f"Doing {_steps(summary.redone_steps)} again",
@@ -106,7 +76,7 @@ def _checkpoint_interval(summary: Summary) -> Advice:
     failures = sum(_lost_work(summary, bill) for bill in summary.incidents)
     saves, saving = summary.checkpoints, summary.seconds.get("checkpoint_save", 0.0)
     # Downtime and start-up are left out: a failure then has no work to lose.
-    exposed = sum(s for name, s in summary.seconds.items() if name not in _OUTSIDE_THE_LOOP)
+    exposed = sum(s for name, s in summary.seconds.items() if category(name).is_in_training_loop)
     if failures < ENOUGH_FAILURES:
         why = f"too few failures to tell their rate ({failures}; it takes {ENOUGH_FAILURES})"
     elif not saves and summary.background_seconds.get("checkpoint_save"):

@@ -80,6 +80,8 @@ class AttemptLedger:
     #: What its end cost, and each rollback within it.
     loss: Loss = field(default_factory=Loss)
     rollbacks: list[tuple[StepRange, Loss]] = field(default_factory=list)
+    #: How long it had waited in unlabelled time when it ended, on the evidence of a diagnosis.
+    final_wait_ns: int = 0
 
     @property
     def start(self) -> Totals:
@@ -131,7 +133,7 @@ class AttemptLedger:
 class RankLedger:
     """The attempts of one rank in the latest run under this name."""
 
-    accounts: list[AttemptLedger]
+    attempts: list[AttemptLedger]
     #: The last step that finished and was kept.
     last_kept: int | None
     warnings: list[str]
@@ -139,3 +141,8 @@ class RankLedger:
     settled: bool
     #: Epoch nanoseconds halfway to the runs before and after it under the same name, if any.
     period: tuple[float, float]
+
+    @property
+    def accounts(self) -> list[AttemptLedger]:
+        """The earlier name of `attempts`."""
+        return self.attempts

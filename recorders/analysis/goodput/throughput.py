@@ -23,8 +23,9 @@ class Share(NamedTuple):
 
 
 def accelerators(account: AttemptLedger, rates: Rates) -> float:
-    per_rank = 1.0 if rates.accelerators_per_rank is None else rates.accelerators_per_rank
-    return account.timeline.job.world_size * per_rank
+    job = account.timeline.job
+    known = (rates.accelerators_per_rank, job.accelerators_per_rank, 1.0)
+    return job.world_size * next(count for count in known if count is not None)
 
 
 def price_per_second(account: AttemptLedger, rates: Rates) -> float | None:

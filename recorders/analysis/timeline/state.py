@@ -61,6 +61,17 @@ class StallCandidate(NamedTuple):
     open: bool
 
 
+class LearnedWork(NamedTuple):
+    """Long work that looked like stalls until it kept coming."""
+
+    #: `recurring`: it comes at a steady period. `pace`: every span now takes this long.
+    kind: Literal["recurring", "pace"]
+    label: str
+    #: When the first of them began, and their typical self time.
+    since_ns: int
+    typical_ns: int
+
+
 class Position(NamedTuple):
     """Where the training thread is."""
 

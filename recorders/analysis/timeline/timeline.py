@@ -5,20 +5,35 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import attrgetter, itemgetter
-from typing import NamedTuple
+from typing import Any
 
 from recorders._encoding import RECORD, Batch
-from recorders.analysis.timeline import histogram
+from recorders.analysis.timeline import histogram, stall_rule
 from recorders.analysis.timeline import replay as cuts
 from recorders.analysis.timeline.dispatch import Note, RecordDispatcher
-from recorders.analysis.timeline.settings import Rates, StallLimits
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.rollup import SECTION, Part, Replay, Rollup
 from recorders.analysis.timeline.span_tracker import SpanTracker
-from recorders.analysis.timeline.state import STEP, State, StepRange, Totals, restore, snapshot
+from recorders.analysis.timeline.state import (
+    STEP,
+    AttemptState,
+    LearnedWork,
+    Position,
+    StallCandidate,
+    State,
+    StepRange,
+    Totals,
+    restore,
+    snapshot,
+)
+from recorders.events import Event
 from recorders.job.model import Job
 from recorders.summary import StepTimes
+
+__all__ = ["SECTION", "Header", "Liveness", "Part", "Replay", "Rollup", "Timeline"]
 
 #: A seal is due after this many records or this long. The first bounds what a reader replays; the
 #: second bounds the error of a window whose edge must be interpolated.
@@ -32,58 +47,24 @@ _KEPT_RECORDS = 131072
 _KEPT_ROWS = 262144
 #: Of a longer list of notes, the first and the last half of this many are kept.
 _KEPT_NOTES = 200
-SECTION = "section:"
 _TIME, _ROWS = attrgetter("time"), attrgetter("rows")
 
 
-@dataclass(frozen=True)
-class Header:
-    """What is fixed for the life of a process."""
+@dataclass(frozen=True, kw_only=True)
+class Liveness:
+    """What is known about a process apart from its records."""
 
-    #: Unique to the process.
-    id: str
-    job: Job
-    #: When it began to measure, on its own clock, and what to add to get epoch nanoseconds.
-    start_ns: int = 0
-    offset_ns: int = 0
-    #: Processes with the same non-empty `clock` share a monotonic clock.
-    clock: str = ""
-    limits: StallLimits = field(default_factory=StallLimits)
-    rates: Rates = field(default_factory=Rates)
-    window_seconds: tuple[int, ...] = ()
-    #: After this much silence a reader that cannot see the process takes it for dead.
-    silence_seconds: float = 0.0
-    #: For a reader on the same host: what tells the process from a later one with its pid, and
-    #: where its ring is.
-    birth: str = ""
-    ring_dir: str = ""
-
-
-class Part(NamedTuple):
-    """Each time a phase or section ran: the row that was then unfinished, and its own time."""
-
-    rows: array[int]
-    nanoseconds: array[float]
-
-
-class Rollup(NamedTuple):
-    """What the records between two seals came to."""
-
-    #: The next sequence number and the count of lost records: at the earlier seal, and at this.
-    before: tuple[int, int]
-    after: tuple[int, int]
-    mark: Totals
-    notes: Sequence[Note]
-    #: For each step finished: its own time. For each break in their numbering: row, then step.
-    owns: array[int]
-    jumps: array[int]
-    #: By phase, or by `section:` and name. Rows count from this rollup's first.
-    parts: dict[str, Part]
-    state: bytes
-
-
-#: Gives the state at the start of a stretch of records, and its batches.
-Replay = Callable[[], tuple[bytes, Iterable[Batch]]]
+    #: The present on the process's monotonic clock, or None if the process is over.
+    now_ns: int | None = None
+    #: Every record up to now has been fed, so what is open has lasted until now. Otherwise
+    #: nothing is known of the time since the process was last seen.
+    is_current: bool = False
+    #: The process is suspended.
+    is_suspended: bool = False
+    #: Its ring was read, so its last events are exact, and not up to one drain old.
+    is_recovered: bool = False
+    #: What faulthandler wrote for it.
+    stacks: str = ""
 
 
 class Timeline:
@@ -94,7 +75,8 @@ class Timeline:
     """
 
     def __init__(self, header: Header, *, bounded: bool = False) -> None:
-        self.header, self._bounded = header, bounded
+        self.header = header
+        self.bounded = bounded
         self.meter = RecordDispatcher(SpanTracker(header.limits, State()))
         #: Set by `observe`.
         self.now: int | None = None
@@ -137,21 +119,82 @@ class Timeline:
         """Epoch seconds for a time on this process's clock."""
         return (time + self.header.offset_ns) / 1e9
 
-    def observe(self, now: int | None, *, direct: bool = False) -> None:
+    def observe(self, now: Liveness | int | None, *, direct: bool = False) -> None:
         """Says that the process runs at `now`, on its clock; or, with None, that it is over.
 
         `direct` means that every record up to now has been fed, so what is open has lasted until
         now. Otherwise nothing is known of the time since the last sign of life.
         """
+        if isinstance(now, Liveness):
+            self.stopped = now.is_suspended
+            self.salvaged = now.is_recovered
+            self.stacks = now.stacks
+            direct = now.is_current
+            now = now.now_ns
         alive = max(self.state.alive, self.state.last)
         self.now = None if now is None else max(now, alive)
         self.seen = self.now if direct and self.now is not None else alive
+
+    @property
+    def liveness(self) -> Liveness:
+        """What `observe` was last told."""
+        return Liveness(
+            now_ns=self.now,
+            is_current=self.seen == self.now,
+            is_suspended=self.stopped,
+            is_recovered=self.salvaged,
+            stacks=self.stacks,
+        )
+
+    @property
+    def last_seen_ns(self) -> int:
+        """The monotonic time of the process's latest record."""
+        return max(self.state.alive, self.state.last)
+
+    @property
+    def open_attempt(self) -> AttemptState | None:
+        """The attempt that has begun and not ended, if there is one."""
+        return self.meter.clockwork.attempt
+
+    @property
+    def step_count(self) -> int:
+        """How many steps the process has finished."""
+        return self.meter.clockwork.rows()
+
+    def recent_step_ns(self) -> list[int]:
+        """Return the self times of the latest steps, oldest first."""
+        return self.meter.clockwork.steps.samples()
+
+    def position(self, mono_ns: int) -> Position:
+        """Return where the training thread is at a time at or after its latest record."""
+        return self.meter.clockwork.position(mono_ns)
+
+    def open_spans(self, mono_ns: int) -> list[StallCandidate]:
+        """Return what is open on the training thread, however short, with the innermost last."""
+        return self.meter.clockwork.open_spans(mono_ns)
+
+    def stall_threshold_ns(self, span: StallCandidate) -> int:
+        """Return the self time beyond which a span is a stall, by what is known so far."""
+        return stall_rule.limit(self.header.limits, span.label, span.earlier, span.first_step)
+
+    def is_stall(self, span: StallCandidate) -> bool:
+        """Return whether an open span, or one that has just ended, is a stall."""
+        return span.own > self.stall_threshold_ns(span)
+
+    def learned_work(self) -> list[LearnedWork]:
+        """Return the long work of the open attempt that proved to be no stall, oldest first."""
+        return []
+
+    def add_note(self, event: Event, mono_ns: int, details: Mapping[str, Any]) -> None:
+        """Read an event that is in no batch, such as an exit that a reader found out about."""
+        self.meter.note(event, mono_ns, details)
 
     # Growing.
 
     def feed(self, batch: Batch) -> None:
         self.meter.feed(batch)
-        self._pending.append(batch)
+        # A replay needs no deferred values, so they are not kept.
+        self._pending.append(replace(batch, late=()) if batch.late else batch)
 
     @property
     def reached(self) -> tuple[int, int]:
@@ -190,9 +233,11 @@ class Timeline:
         self.meter.notes, clockwork.jumps, self._pending = [], [], []
         self._add(rollup, replay or (lambda: (before, batches)))
         self._sealed_as(rollup)
-        if self._bounded:
+        if self.bounded:
             self._forget(sum(map(len, batches)))
         return rollup
+
+    roll_up = seal
 
     def adopt(self, rollups: Sequence[tuple[Rollup, Replay]]) -> None:
         """Takes rollups instead of their records. On ValueError, nothing was taken."""
@@ -203,8 +248,8 @@ class Timeline:
             self.seal()
         self.meter = RecordDispatcher(SpanTracker(self.header.limits, state))
         for rollup, replay in rollups:
-            self._add(rollup, None if self._bounded else replay)
-            if self._bounded:
+            self._add(rollup, None if self.bounded else replay)
+            if self.bounded:
                 self._forget(_KEPT_RECORDS)
         self._sealed_as(rollups[-1][0])
 
@@ -221,7 +266,7 @@ class Timeline:
         }
 
     def _add(self, rollup: Rollup, replay: Replay | None) -> None:
-        if not self._bounded:
+        if not self.bounded:
             for name, part in rollup.parts.items():
                 self._parts.setdefault(name, []).append((self._first_row + len(self._owns), part))
         self._owns.extend(rollup.owns)

@@ -1,0 +1,43 @@
+"""A rollup: what a run of records came to, stored so that a reader need not replay them."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from recorders._encoding import Batch
+from recorders.analysis.timeline.dispatch import Note
+from recorders.analysis.timeline.state import Totals
+
+#: Begins the name of a section among a rollup's `parts`.
+SECTION = "section:"
+
+
+class Part(NamedTuple):
+    """Each run of a phase or section: the index of the step then unfinished, and its self time."""
+
+    rows: array[int]
+    nanoseconds: array[float]
+
+
+class Rollup(NamedTuple):
+    """The result of the records since the previous rollup, and the state after them."""
+
+    #: The next sequence number and the count of lost records: before these records, and after.
+    before: tuple[int, int]
+    after: tuple[int, int]
+    #: The running totals after the last record.
+    mark: Totals
+    notes: Sequence[Note]
+    #: The self time of each step that finished.
+    owns: array[int]
+    #: For each break in the numbering of steps: the step's index, then its number.
+    jumps: array[int]
+    #: By phase, or by `section:` and name. Step indexes count from this rollup's first step.
+    parts: dict[str, Part]
+    state: bytes
+
+
+#: Returns the state before a rollup's records, and their batches.
+Replay = Callable[[], tuple[bytes, Iterable[Batch]]]

@@ -1,0 +1,28 @@
+"""The rule for a step number that does not rise: is it a rollback, or a counter starting over?"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+#: After one of these phases the model may be an earlier one. Elastic training retries inside one
+#: process by initialising again, often with no restore of its own.
+RELOADING_PHASES = frozenset(
+    ("checkpoint_restore", "accelerator_init", "training_preparation", "custom:elastic_reinit")
+)
+
+StepKind = Literal["forward", "rollback", "reset", "repeat"]
+
+
+def classify_step(step: int, previous: int, *, reloaded: bool) -> StepKind:
+    """Say how a step follows the previous step of its attempt.
+
+    Args:
+        step: The number of the step that starts.
+        previous: The number of the step that started before it.
+        reloaded: Whether one of `RELOADING_PHASES` ran since the previous step started.
+    """
+    if step > previous:
+        return "forward"
+    if reloaded:
+        return "rollback"
+    return "repeat" if step == previous else "reset"
