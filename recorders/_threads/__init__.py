@@ -1,4 +1,5 @@
 """What every background thread of the library is built from."""
 
-#: The name of every thread of the library begins with this.
-THREAD_PREFIX = "recorders-"
+from recorders._threads.background import THREAD_PREFIX, BackgroundThread, signals_blocked
+
+__all__ = ["THREAD_PREFIX", "BackgroundThread", "signals_blocked"]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
+
+from recorders._threads.background import BackgroundThread
 
 _Result = TypeVar("_Result")
 
@@ -26,7 +27,7 @@ def start_with_deadline(work: Callable[[], _Result], seconds: float) -> Callable
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="recorders-trial", daemon=True)
+    thread = BackgroundThread("deadline", run)
     thread.start()
 
     def wait() -> _Result:
