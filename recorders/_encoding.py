@@ -47,7 +47,16 @@ NAME_KINDS = {
 }
 _EVENTS = {event.value: event for event in Event}
 _CALLS = (Event.START_CALL, Event.END_CALL)
-WITH_NOTES = (Event.HEARTBEAT, Event.FAILURE, Event.EXIT, Event.STALL, Event.RECOVERY)
+#: The events whose details are stored.
+WITH_NOTES = (
+    Event.HEARTBEAT,
+    Event.FAILURE,
+    Event.EXIT,
+    Event.STALL,
+    Event.RECOVERY,
+    Event.WARNING,
+    Event.CAPACITY,
+)
 
 #: A value that was read after its event: the event's time, thread and step; a name; a number.
 LateValue = tuple[int, int, int, str, float]

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from recorders._encoding import NO_STEP
-from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.timeline import Timeline
 from recorders.events import Entry, Event
 
 #: Indexes into a table.

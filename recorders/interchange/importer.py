@@ -15,8 +15,8 @@ from recorders.interchange.event_table import ParsedEvents, Table
 from recorders.interchange.fields import shown
 from recorders.interchange.jsonl import LineReader
 from recorders.interchange.merge import Draft, Known
-from recorders.journal import format
-from recorders.journal.stores.local import Store
+from recorders.journal import file_names, format
+from recorders.journal.stores.base import Store
 from recorders.journal.writer import journal_bytes
 
 
@@ -71,14 +71,14 @@ def journals(haul: ParsedEvents, known: Sequence[Known], run: str) -> tuple[dict
         raise _refusal(f"The lines are ambiguous: {error}") from None
     files = {}
     for draft in plan.write:
-        stem = format.stem_of(draft.header)
+        stem = file_names.stem_of(draft.header)
         files[f"{stem}.journal"] = _journal(haul.table, draft)
         if draft.remains.stacks:
             files[f"{stem}.stacks"] = draft.remains.stacks.encode(errors="replace")
         if draft.remains.salvaged:
             # A tail, even an empty one, tells a reader that the process's last events are exact.
             files[f"{stem}.0.tail"] = format.encode_batch(Batch(0, b""))
-    files.update((f"{format.stem_of(header)}.journal", b"") for header in plan.remove)
+    files.update((f"{file_names.stem_of(header)}.journal", b"") for header in plan.remove)
     return files, plan.new_events
 
 

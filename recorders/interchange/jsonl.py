@@ -16,7 +16,8 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from recorders._encoding import NAME_KINDS, NO_STEP, THREAD_MASK, WITH_NOTES, clip
-from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.timeline import Timeline
 from recorders.config.size_limits import MAX_DEPTH
 from recorders.events import Entry, Event
 from recorders.interchange import fields

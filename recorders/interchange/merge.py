@@ -12,14 +12,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.timeline import Timeline
 from recorders.config.schema import Config
 from recorders.events import Entry, Event
 from recorders.interchange import event_order
 from recorders.interchange.event_table import Exported, Facts, ParsedEvents, Remains, Rows, Table
 from recorders.interchange.timestamps import LIMIT_NS
 from recorders.job.model import DEFAULT_ROLE, Job
-from recorders.journal import format
+from recorders.journal import file_names
 
 #: A header's `birth`, which no live process can match. Only journals marked so are ever replaced.
 #: The other two are made of loose lines, with a world size that they gave or that was counted.
@@ -128,14 +129,16 @@ def _merged(facts: Sequence[Facts]) -> Facts:
 class _Planner:
     def __init__(self, table: Table, known: Sequence[Known], run: str) -> None:
         self._table, self._run = table, run
-        self._known = {format.stem_of(p.timeline.header): p for p in known}
+        self._known = {file_names.stem_of(p.timeline.header): p for p in known}
         self._drafts: dict[str, Draft] = {}
         self._removed: list[Header] = []
         self._new = 0
 
     @property
     def plan(self) -> Plan:
-        gone = [header for header in self._removed if format.stem_of(header) not in self._drafts]
+        gone = [
+            header for header in self._removed if file_names.stem_of(header) not in self._drafts
+        ]
         return Plan(list(self._drafts.values()), gone, self._new)
 
     def _facts(self, rows: Rows) -> Facts:
@@ -163,7 +166,7 @@ class _Planner:
     def add_exported(self, rank: _Rank, process: str, exported: Exported) -> None:
         table, rows = self._table, exported.in_order()
         header = self._header(rank, process, rows, self._facts(rows))
-        stem, fixed = format.stem_of(header), exported.header
+        stem, fixed = file_names.stem_of(header), exported.header
         fresh, remains = rows, exported.remains
         if before := self._known.get(stem):
             if not before.timeline.header.birth.startswith(_IMPORTED):
@@ -201,7 +204,7 @@ class _Planner:
             yield header, (times[rows[0]], max(times[row] for row in rows[-100:]))
 
     def _rows_of(self, header: Header) -> Rows:
-        stem = format.stem_of(header)
+        stem = file_names.stem_of(header)
         return self._drafts[stem].rows if stem in self._drafts else self._load(self._known[stem])
 
     def add_loose(self, ranks: dict[_Rank, Rows]) -> None:
@@ -224,8 +227,8 @@ class _Planner:
             self._new += len(fresh)
             ordered[rank] = event_order.in_order(table, [*old, *fresh]) if old else rows
             for header in earlier:
-                self._drafts.pop(format.stem_of(header), None)
-                if self._known.pop(format.stem_of(header), None):
+                self._drafts.pop(file_names.stem_of(header), None)
+                if self._known.pop(file_names.stem_of(header), None):
                     self._removed.append(header)
 
         # What some lines say of the job holds for the rest.
@@ -238,10 +241,10 @@ class _Planner:
                 own = self._facts(attempt)
                 facts = _merged([own, usual])._replace(metadata=_merged([usual, own]).metadata)
                 seed = repr((rank, table.times[attempt[0]], facts.host)).encode()
-                process = format.new_id(0, hashlib.sha256(seed).hexdigest()[:12])
+                process = file_names.new_id(0, hashlib.sha256(seed).hexdigest()[:12])
                 header = self._header(rank, process, attempt, facts)
                 header = replace(header, birth=_SIZED if own.world_size else _COUNTED)
-                self._drafts[format.stem_of(header)] = Draft(header, attempt)
+                self._drafts[file_names.stem_of(header)] = Draft(header, attempt)
         if ordered:
             self._place()
 
@@ -270,7 +273,7 @@ class _Planner:
             placed = replace(job, world_size=size, leader=_rank(header) == (first_role, 0))
             if placed != job:
                 draft = Draft(replace(header, job=placed), self._rows_of(header))
-                self._drafts[format.stem_of(header)] = draft
+                self._drafts[file_names.stem_of(header)] = draft
 
 
 def _claim(header: Header) -> int:

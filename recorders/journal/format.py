@@ -6,8 +6,6 @@ docs/journal.md describes the format. Every released version must stay readable.
 from __future__ import annotations
 
 import json
-import os
-import re
 import struct
 import zlib
 from array import array
@@ -17,13 +15,18 @@ from typing import Any, NamedTuple, TypeVar
 
 from recorders._encoding import NOTED, RECORD, Batch
 from recorders.analysis.timeline.dispatch import Note
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.rollup import Part, Rollup
 from recorders.analysis.timeline.settings import Rates, StallLimits
 from recorders.analysis.timeline.state import Totals
-from recorders.analysis.timeline.timeline import Header, Part, Rollup
 from recorders.errors import JournalError
 from recorders.events import Event
 from recorders.job.model import Job
 from recorders.journal import validate
+from recorders.journal.file_names import behind_name as behind_name
+from recorders.journal.file_names import new_id as new_id
+from recorders.journal.file_names import prefix_of as prefix_of
+from recorders.journal.file_names import stem_of as stem_of
 
 VERSION = 1
 #: Rollups are derived from the records. A reader ignores those of another version and replays the
@@ -40,11 +43,6 @@ _BATCH = struct.Struct("<qI")
 #: The version, the CRC-32 of the frames it stands for, and the lengths of the index and state.
 _ROLLUP = struct.Struct("<IIII")
 
-_FILE_NAME = re.compile(
-    r"(?P<stem>(?P<role>[\w-]+)\.(?P<rank>\d{1,18})\.(?P<id>(?P<offset>[0-9a-f]{1,16})-[0-9a-f]+))"
-    r"\.(?:(?P<sequence>\d{1,19})\.tail|(?P<due>\d{1,18})-(?P<time>\d{1,18})\.behind|journal|stacks)",
-    re.ASCII,
-)
 _T = TypeVar("_T")
 
 
@@ -101,41 +99,6 @@ def frames(data: bytes) -> Iterator[Frame]:
 
 def _json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":"), default=str).encode()
-
-
-# File names.
-
-
-def new_id(offset_ns: int, suffix: str | None = None) -> str:
-    """The clock's offset is part of it, so that records outlive a damaged header."""
-    return f"{offset_ns % 2**64:x}-{suffix or os.urandom(6).hex()}"
-
-
-def prefix_of(job: Job) -> str:
-    """How the names of all files of this rank begin."""
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', job.role)[:40] or '_'}.{job.rank}."
-
-
-def stem_of(header: Header) -> str:
-    return prefix_of(header.job) + header.id
-
-
-def behind_name(stem: str, due: int, time_ns: int) -> str:
-    """Says that at that time the process lived, and its journal lacked records before `due`."""
-    return f"{stem}.{due}-{time_ns}.behind"
-
-
-def parse_name(name: str) -> re.Match[str] | None:
-    return _FILE_NAME.fullmatch(name)
-
-
-def header_from_name(name: str, run: str) -> Header:
-    """What a file's name alone says."""
-    parts = parse_name(name)
-    assert parts
-    rank, offset = int(parts["rank"]), int(parts["offset"], 16)
-    job = Job(run, rank, rank + 1, role=parts["role"], leader=rank == 0)
-    return Header(parts["id"], job, offset_ns=(offset + 2**63) % 2**64 - 2**63)
 
 
 # Payloads. Each decoder raises ValueError for one that is malformed.

@@ -56,9 +56,13 @@ def _stat(pid: int) -> list[str]:
     return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
-def birth(pid: int) -> str:
+def process_start_id(pid: int) -> str:
+    """Returns what tells a process from a later one with its pid, or "" if that is unknown."""
     stat = _stat(pid)
     return f"{_namespace('pid')}/{stat[19]}" if stat else ""
+
+
+birth = process_start_id
 
 
 def process_state(pid: int, born: str) -> str | None:

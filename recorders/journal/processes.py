@@ -11,9 +11,10 @@ from recorders._encoding import Decoder, clip
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.config.schema import Config
 from recorders.events import Entry, Event
-from recorders.journal import format, host, ring_recovery
+from recorders.journal import file_names, host, ring_recovery
 from recorders.journal.reader import ProcessReader, read_batches
-from recorders.journal.stores.local import Store, is_url
+from recorders.journal.stores.base import Store
+from recorders.journal.stores.locations import is_url
 
 _STACKS_BYTES = 32768
 _REQUESTS_AT_ONCE = 32
@@ -51,9 +52,9 @@ class Process:
         """Takes the sizes of all its files, and returns those of the ones that hold records."""
         self.reader.listed, records = sizes, {}
         for name, size in sizes.items():
-            parts = format.parse_name(name)
-            if parts and parts["due"]:
-                self.reader.promise(int(parts["due"]), int(parts["time"]))
+            parts = file_names.parse_name(name)
+            if parts and parts.behind:
+                self.reader.promise(*parts.behind)
             elif not name.endswith(".stacks"):
                 records[name] = size
             elif size != self.stacks_size:
@@ -128,24 +129,24 @@ class Processes:
 
     def _rings(self) -> dict[str, ring_recovery.FoundRing]:
         rings = ring_recovery.rings_of(self.store, self._ring_dirs)
-        return {format.stem_of(found.header): found for found in rings}
+        return {file_names.stem_of(found.header): found for found in rings}
 
     def _process(self, name: str) -> Process:
-        parts = format.parse_name(name)
+        parts = file_names.parse_name(name)
         assert parts
-        if parts["stem"] not in self._processes:
+        if parts.stem not in self._processes:
             run = self.store.location.rpartition("/")[2]
             reader = ProcessReader(self.store, name, run, bounded=self._bounded)
-            self._processes[parts["stem"]] = Process(self.store, reader)
-        return self._processes[parts["stem"]]
+            self._processes[parts.stem] = Process(self.store, reader)
+        return self._processes[parts.stem]
 
     def _read(self, progress: Callable[[int, int], object] | None, skip: str) -> None:
         files: dict[Process, dict[str, int]] = {}
         listed: defaultdict[str, dict[str, int]] = defaultdict(dict)
         for name, size in sorted(self.store.files(self._prefix).items()):
-            parts = format.parse_name(name)
-            if parts and parts["id"] != skip and (size or parts["due"]):
-                listed[parts["stem"]][name] = size
+            parts = file_names.parse_name(name)
+            if parts and parts.process_id != skip and (size or parts.behind):
+                listed[parts.stem][name] = size
         for stem, process in list(self._processes.items()):
             if process.reader.outdated(listed.get(stem, {})):
                 del self._processes[stem]

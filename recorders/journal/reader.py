@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from recorders._encoding import NO_STEP, RECORD, Batch
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.rollup import Replay, Rollup
 from recorders.analysis.timeline.state import State, restore, snapshot
-from recorders.analysis.timeline.timeline import Header, Replay, Rollup, Timeline
+from recorders.analysis.timeline.timeline import Timeline
 from recorders.events import Event
-from recorders.journal import format, validate
+from recorders.journal import file_names, format, validate
 from recorders.journal.format import Frame
-from recorders.journal.stores.local import Store
+from recorders.journal.stores.base import Store
 
 _CHUNK = 4 << 20
 _NAMED_DAMAGE = 5
@@ -77,7 +79,7 @@ class ProcessReader:
     def __init__(self, store: Store, name: str, run: str, *, bounded: bool = False) -> None:
         self._store, self._bounded = store, bounded
         self._new = partial(Timeline, bounded=bounded)
-        self.timeline = self._new(format.header_from_name(name, run))
+        self.timeline = self._new(file_names.header_from_name(name, run))
         #: Sizes by name, as last read: the journal, then the tails in order.
         self.files: dict[str, int] = {}
         #: Batches that are in no file: the ring of a live process, or one that could not be saved.
@@ -264,5 +266,6 @@ class ProcessReader:
 
 
 def _order(name: str) -> int:
-    parts = format.parse_name(name)
-    return int(parts["sequence"]) if parts and parts["sequence"] else -1
+    """Sorts a process's journal before its tails, and those by their first record."""
+    parsed = file_names.parse_name(name)
+    return -1 if parsed is None or parsed.first_sequence is None else parsed.first_sequence

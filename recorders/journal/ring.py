@@ -20,7 +20,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, count, repeat
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from recorders import _encoding
 from recorders._encoding import CODE_MASK, LENGTH, VALUE
@@ -30,32 +30,62 @@ SLOT = struct.Struct("nnnn" if struct.calcsize("n") == 8 else "qqqq")
 #: What `positions` passes to its `wake`.
 FILLING = "filling"
 _SLOT = SLOT.size
-_MAGIC = b"RECRING1"
+_MIN_SLOTS = 64
+MAGIC = b"RECRING1"
 #: At the very end: the size of the slots, that of the label before it, and the magic.
 _TRAILER = struct.Struct("<qq8s")
 _SAVED = struct.Struct("<q")
 #: A table's cell: the key, then the length and CRC-32 of its bytes.
 _CELL = struct.Struct("<qII")
-_NAME_CELL, _NAME_CELLS = _CELL.size + _encoding.NAME_BYTES, sum(_encoding.NAME_CAPS.values()) + 64
-_NOTE_CELL, _NOTE_CELLS = 32768, 8
-#: Bookkeeping keeps to this many of the notes' cells, so that it cannot push out a failure.
+_NAME_CELL = _CELL.size + _encoding.NAME_BYTES
+_NOTE_CELL = 32768
+#: Heartbeats' details keep to this many of the notes' cells, so they cannot push out a failure.
 _ROUTINE_CELLS = 2
-_TABLES = _NAME_CELL * _NAME_CELLS + _NOTE_CELL * _NOTE_CELLS
 
 _PIECE = 1 << 16
 
 Buffer = mmap.mmap | bytearray
 
 
+class Tables(NamedTuple):
+    """How many of the latest names and notes a ring keeps, for whoever recovers it."""
+
+    name_cells: int
+    note_cells: int
+
+    @property
+    def size(self) -> int:
+        return _NAME_CELL * self.name_cells + _NOTE_CELL * self.note_cells
+
+
+#: A ring's length tells which of these it has. Rings outlive releases, so do not change them.
+FULL_TABLES = Tables(name_cells=1600, note_cells=8)
+SMALL_TABLES = Tables(name_cells=256, note_cells=5)
+
+
+class Layout(NamedTuple):
+    """A new ring is `zeros` zero bytes, and then `end`."""
+
+    zeros: int
+    end: bytes
+
+    @property
+    def size(self) -> int:
+        return self.zeros + len(self.end)
+
+
+def layout(events: int, label: bytes, tables: Tables = FULL_TABLES) -> Layout:
+    """Returns the layout of a ring for that many events, rounded up to a power of two."""
+    slot_bytes = _SLOT << (max(events, _MIN_SLOTS) - 1).bit_length()
+    return Layout(
+        zeros=slot_bytes + tables.size + _SAVED.size,
+        end=label + _TRAILER.pack(slot_bytes, len(label), MAGIC),
+    )
+
+
 def file_prefix(location: str) -> str:
-    """How the names of a run's rings begin, however its directory is spelt."""
+    """Returns how the names of a run's rings begin, however its directory is spelt."""
     return f"recorders-{zlib.crc32(os.fsencode(os.path.basename(location))):08x}-"
-
-
-def _layout(events: int, label: bytes) -> tuple[int, bytes]:
-    """A new ring is this many zeros, then these bytes."""
-    size = _SLOT << max(6, (events - 1).bit_length())
-    return size + _TABLES + _SAVED.size, label + _TRAILER.pack(size, len(label), _MAGIC)
 
 
 class Ring:
@@ -64,19 +94,53 @@ class Ring:
     def __init__(self, buffer: Buffer) -> None:
         """Raises ValueError if the bytes are no ring."""
         end = len(buffer) - _TRAILER.size
-        size, label, magic = _TRAILER.unpack_from(buffer, end) if end > 0 else (0, 0, b"")
-        expected = size + _TABLES + _SAVED.size + label
-        if magic != _MAGIC or size < 2 * _SLOT or size & size - 1 or label < 0 or expected != end:
+        if end <= 0:
             raise ValueError("not a ring")
-        self.buffer, self.size = buffer, int(size)
+        size, label_size, magic = _TRAILER.unpack_from(buffer, end)
+        table_bytes = end - label_size - _SAVED.size - size
+        tables = [each for each in (FULL_TABLES, SMALL_TABLES) if each.size == table_bytes]
+        is_power_of_two = size >= 2 * _SLOT and size.bit_count() == 1
+        if magic != MAGIC or not is_power_of_two or label_size < 0 or not tables:
+            raise ValueError("not a ring")
+        self.buffer = buffer
+        #: The bytes that the slots take.
+        self.size = int(size)
         #: What the ring's owner left for whoever finds it.
-        self.label = bytes(buffer[end - label : end])
-        self._notes = size + _NAME_CELL * _NAME_CELLS
+        self.label = bytes(buffer[end - label_size : end])
+        self._tables = tables[0]
+        self._notes_offset = size + _NAME_CELL * self._tables.name_cells
+        self._saved_offset = size + table_bytes
 
     @classmethod
     def in_memory(cls, events: int) -> Ring:
-        zeros, end = _layout(events, b"")
+        """Returns a ring that dies with its process."""
+        zeros, end = layout(events, b"")
         return cls(bytearray(zeros) + end)
+
+    def close(self) -> None:
+        """Lets go of the memory, and of a mapping's descriptor.
+
+        A thread may still be about to write, so the mapping is not closed under it. It goes with
+        its last reference, and untouched pages, which cost nothing, take its place.
+        """
+        with contextlib.suppress(OSError):
+            self.buffer = mmap.mmap(-1, len(self.buffer), mmap.MAP_PRIVATE)
+
+    def without_saved_records(self) -> bytearray:
+        """Returns a copy of a dead process's ring, with zeros for the records in its journal.
+
+        The last of those stays, since recovery starts from it.
+        """
+        data = bytearray(self.buffer)
+        slots = self.size // _SLOT
+        head = max(self._words(0, slots)[3::4]) // _SLOT
+        unsaved = min(slots, max(0, head - self.saved + 1))
+        start = (head + 1) * _SLOT % self.size
+        length = (slots - unsaved) * _SLOT
+        before_wrap = min(length, self.size - start)
+        data[start : start + before_wrap] = bytes(before_wrap)
+        data[: length - before_wrap] = bytes(length - before_wrap)
+        return data
 
     def positions(self, wake: Callable[[str], object]) -> Iterator[int]:
         """The positions to write at. Calls `wake` after each eighth of the ring.
@@ -96,31 +160,35 @@ class Ring:
     @property
     def saved(self) -> int:
         """The sequence number of the first record that is not yet in the journal."""
-        saved: int = _SAVED.unpack_from(self.buffer, self.size + _TABLES)[0]
+        saved: int = _SAVED.unpack_from(self.buffer, self._saved_offset)[0]
         return max(0, saved)
 
     @saved.setter
     def saved(self, sequence: int) -> None:
-        _SAVED.pack_into(self.buffer, self.size + _TABLES, sequence)
+        _SAVED.pack_into(self.buffer, self._saved_offset, sequence)
 
     # Names and notes.
 
     def put_name(self, number: int, name: str) -> None:
-        self._put(self.size + number % _NAME_CELLS * _NAME_CELL, _NAME_CELL, number, name.encode())
+        """Stores a name under its number."""
+        cell = number % self._tables.name_cells
+        self._put(self.size + cell * _NAME_CELL, _NAME_CELL, number, name.encode())
 
     def put_note(self, number: int, note: Mapping[str, Any], *, routine: bool) -> None:
+        """Stores an event's details under their number, in place of the oldest of their kind."""
         data = json.dumps(note, ensure_ascii=False).encode(errors="replace")
-        others = _NOTE_CELLS - _ROUTINE_CELLS
+        others = self._tables.note_cells - _ROUTINE_CELLS
         cell = others + number % _ROUTINE_CELLS if routine else number % others
-        self._put(self._notes + cell * _NOTE_CELL, _NOTE_CELL, number, data)
+        self._put(self._notes_offset + cell * _NOTE_CELL, _NOTE_CELL, number, data)
 
     def names(self) -> dict[int, str]:
-        cells = self._cells(self.size, _NAME_CELL, _NAME_CELLS)
+        """Returns the stored names by number."""
+        cells = self._cells(self.size, _NAME_CELL, self._tables.name_cells)
         return {key: data.decode(errors="replace") for key, data in cells}
 
     def notes(self) -> dict[int, bytes]:
-        """The latest few, as JSON."""
-        return dict(self._cells(self._notes, _NOTE_CELL, _NOTE_CELLS))
+        """Returns the latest few details by number, as JSON."""
+        return dict(self._cells(self._notes_offset, _NOTE_CELL, self._tables.note_cells))
 
     def _put(self, offset: int, room: int, key: int, data: bytes) -> None:
         cell = _CELL.pack(key, len(data), zlib.crc32(data)) + data
@@ -145,7 +213,8 @@ class Ring:
         wanted = 256
         while True:
             words = self._words(sequence, min(wanted, most))
-            marks, position = words[3::4], (sequence + 1) * _SLOT
+            marks = words[3::4]
+            position = (sequence + 1) * _SLOT
             if marks[0] > position:
                 sequence = max(sequence + 1, (max(marks) - self.size) // _SLOT)
                 continue
@@ -218,7 +287,7 @@ class RingFile:
             # the lock held.
             with open(os.open(self.path, flags), "r+b") as file:
                 # Writing, unlike touching a mapping, fails cleanly when tmpfs is full.
-                zeros, end = _layout(events, label)
+                zeros, end = layout(events, label)
                 for offset in range(0, zeros, _PIECE):
                     file.write(bytes(min(_PIECE, zeros - offset)))
                 file.write(end)

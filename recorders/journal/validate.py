@@ -14,8 +14,9 @@ from typing import Any
 
 from recorders._encoding import NAME_MASK, RECORD, LateValue, clip
 from recorders.analysis.timeline.dispatch import Note
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.rollup import Rollup
 from recorders.analysis.timeline.state import BETWEEN, OTHER, STEP, State, Totals
-from recorders.analysis.timeline.timeline import Header, Rollup
 from recorders.config.size_limits import MAX_DEPTH
 from recorders.events import Event
 
@@ -28,7 +29,8 @@ _DETAILS: Mapping[str, Any] = {
     **dict.fromkeys(("type", "message", "place", "traceback", "stacks", "signal", "reason"), str),
     **dict.fromkeys(("phase", "actor", "endpoint", "follows"), str),
     **dict.fromkeys(("code", "step", "clock_shift_ns", "follows_until"), int),
-    "seconds": float,
+    **dict.fromkeys(("seconds", "accelerators", "accelerators_per_rank"), float),
+    **dict.fromkeys(("workers", "slices", "total_slices"), float),
     "counters": dict[str, int],
 }
 

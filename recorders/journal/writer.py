@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from recorders import _encoding
 from recorders._encoding import Batch
-from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.timeline import Timeline
 from recorders.events import Entry
-from recorders.journal import format
-from recorders.journal.stores.local import Store
+from recorders.journal import file_names, format
+from recorders.journal.stores.base import Store
 
 
 class FrameWriter:
@@ -46,10 +47,10 @@ def journal_bytes(header: Header, entries: Iterable[Entry]) -> Iterator[bytes]:
 
 def write_journal(store: Store, header: Header, entries: Iterable[Entry]) -> None:
     """Writes the journal of a process that is over, all at once."""
-    store.create(f"{format.stem_of(header)}.journal", b"".join(journal_bytes(header, entries)))
+    store.create(file_names.journal_name(header), b"".join(journal_bytes(header, entries)))
 
 
 def write_tail(store: Store, header: Header, batch: Batch) -> None:
     """Adds the last records of a process that has died, in a file of their own."""
     data = format.encode_header(header) + format.encode_batch(batch)
-    store.create(f"{format.stem_of(header)}.{batch.first}.tail", data)
+    store.create(file_names.tail_name(header, batch.first), data)

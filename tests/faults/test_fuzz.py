@@ -16,7 +16,8 @@ import recorders
 from recorders import Entry, Event, JournalError, measurement
 from recorders.capture.ring_writer import RingWriter
 from recorders.journal import format, ring_recovery
-from recorders.journal.ring import Ring, RingFile, file_prefix
+from recorders.journal.ring import file_prefix
+from recorders.journal.ring_space import create_ring
 from tests.support import journals
 from tests.support.journals import checksummed, exercise, frames_of, header, name_of, story
 
@@ -168,8 +169,8 @@ def test_rings(long):
             label = (
                 format.frame(format.HEADER, spoil_json(PIECES[0][1], chance)) + location.encode()
             )
-        file = RingFile(directory, file_prefix(location) + "x", 64, label)
-        ring = Ring(file.buffer)
+        file = create_ring(directory, file_prefix(location) + "x", 64, label)
+        ring = file.ring
         intake = RingWriter(ring, lambda nothing: None)
         for step in range(chance.randrange(50)):
             intake.record(step, Event.START_STEP, step, {"loss": 1.0})
@@ -179,9 +180,9 @@ def test_rings(long):
         ring.saved = chance.choice([0, 0, 0, *NUMBERS])
         part = chance.choice([slice(0, ring.size)] * 5 + [slice(-24, None)])
         for _ in range(chance.randrange(4)):
-            file.buffer[part] = spoil_words(file.buffer[part], chance)
+            ring.buffer[part] = spoil_words(ring.buffer[part], chance)
         if chance.random() < 0.1:
-            file.buffer[: ring.size] = chance.randbytes(ring.size)
+            ring.buffer[: ring.size] = chance.randbytes(ring.size)
         try:
             for _ in ("alive", "dead"):
                 try:

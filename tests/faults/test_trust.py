@@ -17,18 +17,19 @@ RUN = "runs/job"
 NOBODY = 65534
 
 
+@pytest.mark.parametrize("umask", [0, 0o022])
 @pytest.mark.parametrize("segments", [False, True])
-def test_whatever_the_umask_only_the_owner_can_write(launch, segments):
+def test_the_umask_decides_for_the_group_and_others_never_write(launch, segments, umask):
     job = launch()
-    job(f"os.umask(0); start(dir='a/b/c/runs', segments={segments}); train(3)")
+    job(f"os.umask({umask}); start(dir='a/b/c/runs', segments={segments}); train(3)")
     eventually(lambda: list(Path("a").rglob("*.journal*")))
     job.kill()
     private = list(Path(os.environ["RECORDERS_RING_DIR"]).iterdir())
     assert {stat.S_IMODE(path.stat().st_mode) for path in private} == {0o600}
-    python("import os, recorders; os.umask(0); recorders.summarize('a/b/c/runs/job')")
+    python(f"import os, recorders; os.umask({umask}); recorders.summarize('a/b/c/runs/job')")
     made = [Path("a"), *Path("a").rglob("*")]
     assert any(path.suffix == ".tail" for path in made)
-    assert not [path for path in made if path.stat().st_mode & 0o022]
+    assert {path.stat().st_mode & 0o022 for path in made} == {0o020 & ~umask}
 
 
 @pytest.mark.parametrize("run", ["..", "../out", "/tmp/out", "a/../../out", "a\0b", "a\\..\\b"])
@@ -82,7 +83,7 @@ def test_a_ring_that_is_not_ours_alone_is_neither_read_nor_removed(launch, chang
 
 @pytest.mark.parametrize("change", FOREIGN, ids=KINDS)
 @pytest.mark.parametrize("suffix", [".spool", ".stacks"])
-def test_nor_is_a_file_beside_our_ring(launch, change, suffix):
+def test_a_file_beside_our_ring_that_is_not_ours_alone_is_not_read(launch, change, suffix):
     job = launch()
     job("start(); train(3)")
     job.kill()

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recorders import Entry, Event, Job
-from recorders.analysis.timeline.timeline import Header
-from recorders.journal.stores.local import open_store
+from recorders.analysis.timeline.header import Header
+from recorders.journal.stores import open_store
 from recorders.journal.writer import write_journal
 from tests.journal.test_object_storage import server, store  # noqa: F401
 from tests.support import ROOT, python

@@ -19,8 +19,8 @@ import pytest
 import recorders
 from recorders import ConfigError, Event, measurement
 from recorders.journal import host
-from recorders.journal.stores import uploader
-from recorders.journal.stores.local import Directory, open_store
+from recorders.journal.stores import open_store, uploader
+from recorders.journal.stores.local import Directory
 from tests.support import cli, eventually, python, report
 
 JOB = """

@@ -7,10 +7,10 @@ import zlib
 from rich.console import Console
 
 from recorders import Entry, Event, Job, JournalError, _encoding
+from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.settings import Rates, StallLimits
-from recorders.analysis.timeline.timeline import Header
 from recorders.interchange.jsonl import lines
-from recorders.journal import format
+from recorders.journal import file_names, format
 from recorders.journal.stores.segments import SegmentedStore
 from recorders.journal.writer import FrameWriter
 from recorders.report.terminal import print_report
@@ -43,7 +43,7 @@ class Memory:
 def header(rank=0, attempt=0):
     job = Job("job", rank, 2, leader=not rank, host=f"n{rank}", pid=7, metadata={"team": "x"})
     return Header(
-        format.new_id(EPOCH, f"{attempt:02}"),
+        file_names.new_id(EPOCH, f"{attempt:02}"),
         job,
         offset_ns=EPOCH,
         limits=StallLimits(2.0),
@@ -54,7 +54,7 @@ def header(rank=0, attempt=0):
 
 
 def name_of(header):
-    return f"{format.stem_of(header)}.journal"
+    return f"{file_names.stem_of(header)}.journal"
 
 
 def story(start=1, first=0, steps=12):

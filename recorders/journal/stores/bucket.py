@@ -9,12 +9,11 @@ import importlib.util
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from recorders._threads import BackgroundThread
 from recorders.errors import ConfigError
-
-if TYPE_CHECKING:
-    from recorders.journal.stores.local import Store
+from recorders.journal.stores.base import Store
 
 #: By scheme: the extra, and the module that it installs.
 _SCHEMES = {"gs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs")}
@@ -22,7 +21,7 @@ _SYNONYMS = {"gcs": "gs", "s3a": "s3"}
 
 
 class _Inline(concurrent.futures.ThreadPoolExecutor):
-    """Python's thread pools refuse work at exit, which is when the last upload needs one."""
+    """Runs work at once. Python's own pools refuse it at exit, when the last upload needs one."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
@@ -38,27 +37,41 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 def _loop() -> asyncio.AbstractEventLoop:
-    """Our own, so that the job's use of fsspec and ours cannot hold each other up."""
-    if os.getpid() not in _loops:
+    """Returns our own event loop, so that our use of fsspec never holds up the job's.
+
+    Raises RuntimeError or OSError at a limit on threads or descriptors. A later call tries again.
+    """
+    pid = os.getpid()
+    if pid not in _loops:
         loop = asyncio.new_event_loop()
         loop.set_default_executor(_Inline())
-        if _loops.setdefault(os.getpid(), loop) is loop:
-            threading.Thread(target=loop.run_forever, name="recorders-storage", daemon=True).start()
-    return _loops[os.getpid()]
+        try:
+            BackgroundThread("storage", loop.run_forever).start()
+        except RuntimeError:
+            loop.close()
+            raise
+        if _loops.setdefault(pid, loop) is not loop:
+            loop.call_soon_threadsafe(loop.stop)
+    return _loops[pid]
 
 
 class _Connection:
     """A file system that is made when first needed, and made again after a failure."""
 
     def __init__(self, scheme: str) -> None:
-        self._scheme, self._loop, self._lock = scheme, _loop(), threading.Lock()
+        self._scheme = scheme
+        self._lock = threading.Lock()
+        # Now if possible: some versions of Python refuse to start a thread at exit.
+        with contextlib.suppress(RuntimeError, OSError):
+            _loop()
         self._system: Any = None
 
     @contextlib.contextmanager
     def use(self) -> Iterator[Any]:
         try:
             with self._lock:
-                system = self._system = self._system or self._connect()
+                system = self._system or self._connect()
+                self._system = system
             yield system
         except FileNotFoundError:
             raise
@@ -68,7 +81,7 @@ class _Connection:
             raise OSError(f"{type(error).__name__}: {error}") from error
 
     def _connect(self) -> Any:
-        options = {"loop": self._loop, "skip_instance_cache": True, "use_listings_cache": False}
+        options = {"loop": _loop(), "skip_instance_cache": True, "use_listings_cache": False}
         if self._scheme == "s3":
             return importlib.import_module("s3fs").S3FileSystem(**options)
         if os.environ.get("STORAGE_EMULATOR_HOST"):
@@ -81,9 +94,10 @@ class Bucket:
     """Objects under one prefix."""
 
     def __init__(self, url: str, connection: _Connection | None = None) -> None:
-        """Raises ConfigError for a URL that cannot be used. It does no I/O."""
+        """Checks the URL without any I/O. Raises ConfigError for one that cannot be used."""
         scheme, _, path = url.partition("://")
-        scheme, self._path = _SYNONYMS.get(scheme.lower(), scheme.lower()), path.rstrip("/")
+        scheme = _SYNONYMS.get(scheme.lower(), scheme.lower())
+        self._path = path.rstrip("/")
         bucket = self._path.partition("/")[0]
         if scheme not in _SCHEMES or not bucket or "@" in bucket:
             raise ConfigError(
@@ -96,7 +110,8 @@ class Bucket:
                 f"{scheme}:// needs the extra {extra!r}, which is not installed. In a clone of "
                 f'recorders, run: pip install ".[{extra}]"'
             )
-        self._scheme, self._connection = scheme, connection or _Connection(scheme)
+        self._scheme = scheme
+        self._connection = connection or _Connection(scheme)
 
     @property
     def location(self) -> str:
@@ -124,7 +139,7 @@ class Bucket:
             system.rm_file(f"{self._path}/{name}")
 
     def _list(self, prefix: str) -> dict[str, Any]:
-        """What is directly inside. With a prefix, the store leaves the other ranks' files out."""
+        """Lists what is directly inside. With a prefix, the store leaves other ranks' files out."""
         try:
             with self._connection.use() as system:
                 if prefix:

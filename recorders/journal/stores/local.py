@@ -1,4 +1,4 @@
-"""Where a run's files live."""
+"""A run's directory on a local or shared file system."""
 
 from __future__ import annotations
 
@@ -6,70 +6,23 @@ import contextlib
 import errno
 import os
 import time
-from typing import Protocol
 
-from recorders.journal.stores.segments import SegmentedStore
+from recorders.journal.stores.base import Appender as Appender
+from recorders.journal.stores.base import Store as Store
+from recorders.journal.stores.base import Vanished as Vanished
+from recorders.journal.stores.locations import absolute_path
+from recorders.journal.stores.locations import is_url as is_url
+from recorders.journal.stores.locations import run_location as run_location
+from recorders.journal.stores.segments import SEGMENT_SUFFIX, SegmentedStore
 
-#: Others may read a journal, as the umask allows, but never write one.
-FILE_MODE, DIRECTORY_MODE = 0o644, 0o755
+#: The umask decides whether the group may write, so that a team can share a directory. Other users
+#: never may, whatever the umask.
+FILE_MODE = 0o664
+DIRECTORY_MODE = 0o775
+#: How often a writer checks that its file is still there.
 _CHECK_SECONDS = 5.0
+#: How file systems say that they cannot rename or sync.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
-
-
-class Vanished(OSError):
-    """The file was deleted, replaced or cut under its writer, which should start it again."""
-
-
-class Appender(Protocol):
-    """The one writer of a file. Both methods may block, and raise OSError."""
-
-    def append(self, data: bytes) -> None:
-        """Adds all of the data, so that it outlives the process, or none of it.
-
-        With no data, only checks that the file is still there.
-        """
-
-    def close(self, deadline: float) -> None:
-        """Publishes what is left, trying until that `time.monotonic()`."""
-
-
-class Store(Protocol):
-    """A run's directory. Making one does no I/O; its methods may block, and raise OSError."""
-
-    @property
-    def location(self) -> str:
-        """The same string for every spelling of this directory."""
-
-    def files(self, prefix: str = "") -> dict[str, int]:
-        """Sizes by name; empty if the directory does not exist."""
-
-    def read(self, name: str, offset: int, size: int) -> bytes:
-        """Up to `size` bytes; fewer only at the end of the file."""
-
-    def create(self, name: str, data: bytes) -> None:
-        """Writes a whole file, which appears at once or not at all."""
-
-    def delete(self, name: str) -> None:
-        """Removes a file."""
-
-    def children(self) -> list[Store]:
-        """The directories inside this one."""
-
-
-def is_url(location: str) -> bool:
-    return "://" in location and not location.startswith("file://")
-
-
-def run_location(directory: str, run: str) -> str:
-    """`DIR/RUN`, which stays right if the process changes its working directory."""
-    if is_url(directory):
-        scheme, _, path = directory.partition("://")
-        return f"{scheme}://{path.rstrip('/')}/{run}"
-    return os.path.join(_absolute(directory), run)
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:
@@ -86,7 +39,7 @@ class Directory:
     """A directory on a local or shared file system."""
 
     def __init__(self, path: str) -> None:
-        self._path = _absolute(path)
+        self._path = absolute_path(path)
 
     @property
     def location(self) -> str:
@@ -108,7 +61,7 @@ class Directory:
     def create(self, name: str, data: bytes) -> None:
         # A segment's name gives its length, so readers can tell one that is unfinished. That
         # spares a rename, which a mounted bucket does by copying, if at all.
-        if name.endswith(".seg"):
+        if name.endswith(SEGMENT_SUFFIX):
             self._write(name, data)
             return
         draft = f".{name}.{os.urandom(4).hex()}.draft"
@@ -129,7 +82,7 @@ class Directory:
 
     def appender(self, name: str, *, again: bool = False) -> Appender:
         """Starts a new file. Its writer opens it `again` to carry on with whatever is left."""
-        return _File(self._open(name, 0 if again else os.O_EXCL), self._join(name))
+        return _FileAppender(self._open(name, 0 if again else os.O_EXCL), self._join(name))
 
     def replace_empty(self, old: str | None, new: str | None) -> None:
         """Keeps one empty file, whose name is its message. None stands for no file."""
@@ -162,21 +115,23 @@ class Directory:
             return []
 
     def _open(self, name: str, flag: int) -> int:
-        _make_directories(self._path)
+        make_directories(self._path)
         flags = os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC | os.O_NOFOLLOW | flag
         return os.open(self._join(name), flags, FILE_MODE)
 
 
-def _make_directories(path: str) -> None:
-    """`os.makedirs` gives its mode to the last level only."""
+def make_directories(path: str) -> None:
+    """Makes a directory and its parents, none of them writable by all. Raises OSError."""
+    # `os.makedirs` gives its mode to the last level only.
     if not os.path.isdir(path):
-        if (parent := os.path.dirname(path)) != path:
-            _make_directories(parent)
+        parent = os.path.dirname(path)
+        if parent and parent != path:
+            make_directories(parent)
         os.makedirs(path, DIRECTORY_MODE, exist_ok=True)
 
 
 def _sync(descriptor: int) -> None:
-    """Until then, a network file system neither shows the data nor says that it has no room."""
+    """Syncs a file. Until then, a network file system hides both the data and a lack of room."""
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -184,10 +139,14 @@ def _sync(descriptor: int) -> None:
             raise
 
 
-class _File:
+class _FileAppender:
+    """Appends to an open file, and syncs every write."""
+
     def __init__(self, descriptor: int, path: str) -> None:
-        self._descriptor, self._path = descriptor, path
-        self._size, self._checked = os.fstat(descriptor).st_size, time.monotonic()
+        self._descriptor = descriptor
+        self._path = path
+        self._size = os.fstat(descriptor).st_size
+        self._checked = time.monotonic()
 
     def append(self, data: bytes) -> None:
         # Not at every write: on a cluster file system, looking up a name costs more than writing.

@@ -9,22 +9,24 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from recorders.journal.stores.local import Store
+from recorders.journal.stores.base import Store
 
+SEGMENT_SUFFIX = ".seg"
 _SEGMENT = re.compile(r"(.+)\.(\d{1,15})-(\d{1,15})\.seg", re.ASCII)
 #: A missing range reads as zeros, which is damage like any other. More than this ends the file.
 _MAX_HOLES = 1 << 30
 
 
 class Segment(NamedTuple):
+    """A range of a file's bytes."""
+
     start: int
     end: int
 
     def name_in(self, file: str) -> str:
-        return f"{file}.{self.start}-{self.end}.seg"
+        return f"{file}.{self.start}-{self.end}{SEGMENT_SUFFIX}"
 
 
 class SegmentedStore:
@@ -34,11 +36,16 @@ class SegmentedStore:
         self._store = store
         #: By file: the fewest segments that cover it, rising.
         self._segments: dict[str, list[Segment]] = {}
-        self.create, self.delete = store.create, store.delete
 
     @property
     def location(self) -> str:
         return self._store.location
+
+    def create(self, name: str, data: bytes) -> None:
+        self._store.create(name, data)
+
+    def delete(self, name: str) -> None:
+        self._store.delete(name)
 
     def children(self) -> list[Store]:
         return [SegmentedStore(child) for child in self._store.children()]
@@ -47,20 +54,19 @@ class SegmentedStore:
         sizes: dict[str, int] = {}
         found: defaultdict[str, list[Segment]] = defaultdict(list)
         for name, size in self._store.files(prefix).items():
-            if not (parts := _SEGMENT.fullmatch(name)):
+            parts = _SEGMENT.fullmatch(name)
+            if not parts:
                 sizes[name] = size
+                continue
+            segment = Segment(start=int(parts[2]), end=int(parts[3]))
             # One that is short is still being written.
-            elif size == int(parts[3]) - int(parts[2]) > 0:
-                found[parts[1]].append(Segment(int(parts[2]), int(parts[3])))
+            if size == segment.end - segment.start > 0:
+                found[parts[1]].append(segment)
         for name, segments in found.items():
-            cover, end, holes = [], 0, 0
-            for segment in sorted(segments, key=lambda segment: (segment.start, -segment.end)):
-                hole = max(0, segment.start - end)
-                if end < segment.end and holes + hole <= _MAX_HOLES:
-                    cover.append(segment)
-                    end, holes = segment.end, holes + hole
             if name not in sizes:
-                self._segments[name], sizes[name] = cover, end
+                cover = _fewest_covering(segments)
+                self._segments[name] = cover
+                sizes[name] = cover[-1].end if cover else 0
         return sizes
 
     def read(self, name: str, offset: int, size: int) -> bytes:
@@ -74,7 +80,8 @@ class SegmentedStore:
             return self._join(name, offset, size)
 
     def _join(self, name: str, offset: int, size: int) -> bytes:
-        segments, data = self._segments[name], bytearray()
+        segments = self._segments[name]
+        data = bytearray()
         for segment in segments[bisect_right(segments, offset, key=lambda segment: segment.end) :]:
             data += bytes(max(0, min(segment.start - offset, size) - len(data)))
             if len(data) >= size:
@@ -83,3 +90,17 @@ class SegmentedStore:
             wanted = min(size - len(data), segment.end - at)
             data += self._store.read(segment.name_in(name), at - segment.start, wanted)
         return bytes(data)
+
+
+def _fewest_covering(segments: list[Segment]) -> list[Segment]:
+    """Returns the segments in order, without those that others contain."""
+    cover = []
+    end = 0
+    missing_bytes = 0
+    for segment in sorted(segments, key=lambda segment: (segment.start, -segment.end)):
+        hole = max(0, segment.start - end)
+        if end < segment.end and missing_bytes + hole <= _MAX_HOLES:
+            cover.append(segment)
+            end = segment.end
+            missing_bytes += hole
+    return cover

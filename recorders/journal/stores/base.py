@@ -1,0 +1,45 @@
+"""What every store of a run's files offers."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+
+class Vanished(OSError):
+    """The file was deleted, replaced or cut under its writer, which should start it again."""
+
+
+class Appender(Protocol):
+    """The one writer of a file. Both methods may block, and raise OSError."""
+
+    def append(self, data: bytes) -> None:
+        """Adds all of the data, so that it outlives the process, or none of it.
+
+        With no data, it only checks that the file is still there.
+        """
+
+    def close(self, deadline: float) -> None:
+        """Publishes what is left, trying until `time.monotonic()` reaches the deadline."""
+
+
+class Store(Protocol):
+    """A run's directory. Making one does no I/O; its methods may block, and raise OSError."""
+
+    @property
+    def location(self) -> str:
+        """The same string for every spelling of this directory."""
+
+    def files(self, prefix: str = "") -> dict[str, int]:
+        """Returns the files' sizes by name, or nothing if the directory does not exist."""
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """Returns up to `size` bytes, and fewer only at the end of the file."""
+
+    def create(self, name: str, data: bytes) -> None:
+        """Writes a whole file, which appears at once or not at all."""
+
+    def delete(self, name: str) -> None:
+        """Removes a file."""
+
+    def children(self) -> list[Store]:
+        """Returns the directories inside this one."""
