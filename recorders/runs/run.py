@@ -64,6 +64,17 @@ class Run:
             self._ranks = build_rank_ledgers(timelines, self.leader, self._earlier_runs)
         return self._ranks
 
+    @property
+    def leader_key(self) -> Rank:
+        """The leader's role and rank, which is its key in `ranks`."""
+        leader = self.leader
+        return leader.role, leader.rank
+
+    @property
+    def leader_ledger(self) -> RankLedger:
+        """The leader's attempts."""
+        return self.ranks[self.leader_key]
+
     def summary(self, since: Moment = None, until: Moment = None, **rates: float | None) -> Summary:
         """See `summarize`."""
         if unknown := rates.keys() - {item.name for item in fields(Rates)}:
