@@ -76,6 +76,15 @@ class Event(enum.Enum):
     #: `workers` (the number of ranks), `slices` and `total_slices`. One that is left out keeps its
     #: value. The first value of each also holds for the time before it.
     CAPACITY = 42
+    #: The next step begins a new count on purpose, as in the next trial or stage. If its number
+    #: goes back, no earlier work is wasted, whatever was restored or prepared in between.
+    RESET_STEPS = 43
+    #: Takes back the last `END_JOB`, because more of the job followed, such as a final save. The
+    #: attempt goes on until the next `END_JOB`. It does nothing after a failure.
+    RESUME_JOB = 44
+    #: The open step stops here unfinished, and unlabelled time follows. The next `START_STEP`
+    #: resumes it. If none comes, it is not counted as a step.
+    PAUSE_STEP = 45
 
     # Enum's own hash is a Python function, which would double the cost of `record()`.
     __hash__ = object.__hash__

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from recorders.events import Entry, Event, SpanKind
@@ -115,12 +115,14 @@ class SpanPairer:
             return Change(ended)
         if event is Event.START_STEP:
             return self._start_step(entry)
-        if event is Event.END_STEP:
+        if event in (Event.END_STEP, Event.PAUSE_STEP):
             return Change(self._end(self._of("step"), entry.time_ns))
         if event is Event.END_JOB:
             return Change(self._end(self._of("job", "step", "phase", "section"), entry.time_ns))
         if event is Event.START_JOB and self._of("job"):
             return Change()
+        if event is Event.RESUME_JOB and not self._of("job"):
+            return self._start(replace(entry, event=Event.START_JOB), entry.time_ns, [])
         if event.is_start:
             return self._start(entry, entry.time_ns, [])
         if event.is_end:
