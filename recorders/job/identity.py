@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from recorders.job.launcher_env import Environ, LauncherInfo, text
+from recorders.job.accelerators import accelerators_per_rank
+from recorders.job.launcher_env import Environ, LauncherInfo, env_str
 from recorders.job.launchers import PLACEMENT_VARIABLES, STORED_VARIABLES, read_launchers
 from recorders.job.model import DEFAULT_ROLE, Job
 from recorders.job.run_name import name_from_command, safe_name
@@ -20,12 +21,12 @@ _MAX_VARIABLE_LENGTH = 4096
 
 
 def detect_role(environ: Environ) -> str | None:
-    """The role that the innermost launcher gives this process, if any does."""
+    """Returns the role that the innermost launcher gives this process, if any does."""
     return _role(read_launchers(environ)) or None
 
 
 def identify(config: Config, environ: Environ) -> Job:
-    """Who this process is. Never raises, starts a process or uses the network.
+    """Works out who this process is. Never raises, starts a process or uses the network.
 
     The rank comes from the innermost launcher and the job from the outermost. What the
     configuration states wins over both.
@@ -35,7 +36,7 @@ def identify(config: Config, environ: Environ) -> Job:
     placed = next((launch for launch in inward if launch.rank is not None), LauncherInfo(""))
     rank, world_size = _rank_and_size(config, placed)
     role = config.role or _role(launches) or DEFAULT_ROLE
-    host = text(environ, "RECORDERS_HOST") or _first(launch.host for launch in launches)
+    host = env_str(environ, "RECORDERS_HOST") or _first(launch.host for launch in launches)
     host = host or os.uname().nodename
     name = _first(launch.run for launch in launches)
     return Job(
@@ -60,6 +61,7 @@ def identify(config: Config, environ: Environ) -> Job:
             **{key: value for launch in launches for key, value in launch.metadata.items()},
             **config.metadata,
         },
+        accelerators_per_rank=accelerators_per_rank(environ, launches, placed, world_size),
     )
 
 

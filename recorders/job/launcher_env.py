@@ -21,6 +21,8 @@ class LauncherInfo:
     rank: int | None = None
     world_size: int | None = None
     local_rank: int | None = None
+    #: How many of its ranks are on this host.
+    local_world_size: int | None = None
     replica: int | None = None
     role: str = ""
     #: The rank within `role`, where `rank` counts across roles.
@@ -28,25 +30,29 @@ class LauncherInfo:
     #: False if the launcher has several roles and this process is not in the first.
     first_role: bool = True
     host: str = ""
+    #: How many hosts or pods it started processes on.
+    host_count: int | None = None
+    #: How many accelerators it gave this host or pod.
+    host_accelerators: int | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
 
 
-def text(environ: Environ, *names: str) -> str:
-    """The first of these variables that is not blank, or ""."""
+def env_str(environ: Environ, *names: str) -> str:
+    """Returns the first of these variables that is not blank, or ""."""
     return next((value for name in names if (value := environ.get(name, "").strip())), "")
 
 
-def number(environ: Environ, *names: str) -> int | None:
-    """The first of these variables that holds a whole number from 0 to a billion."""
+def env_int(environ: Environ, *names: str) -> int | None:
+    """Returns the first of these variables that holds a whole number from 0 to a billion."""
     for name in names:
-        value = text(environ, name)
+        value = env_str(environ, name)
         if value.isascii() and value.isdigit() and len(value) <= 9:
             return int(value)
     return None
 
 
-def decoded(environ: Environ, name: str) -> Any:
-    """The variable's JSON value, or None."""
+def env_json(environ: Environ, name: str) -> Any:
+    """Returns the variable's JSON value, or None."""
     try:
         return json.loads(environ.get(name, ""))
     except (ValueError, RecursionError):

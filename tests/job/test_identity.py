@@ -82,6 +82,13 @@ MPI = {
     "OMPI_COMM_WORLD_NODE_RANK": 1,
     "PMIX_NAMESPACE": "prterun-a-41@1",
 }
+HYDRA = {"PMI_RANK": 3, "PMI_SIZE": 4, "MPI_LOCALRANKID": 1, "MPI_LOCALNRANKS": 2}
+SKYPILOT = {
+    "SKYPILOT_TASK_ID": "sky-2026-12-01_llama_1",
+    "SKYPILOT_NODE_RANK": 1,
+    "SKYPILOT_NUM_NODES": 2,
+    "RAY_JOB_ID": "02000000",
+}
 TPU = {
     "TPU_WORKER_ID": 1,
     "TPU_WORKER_HOSTNAMES": "llama-job-1-0.llama,llama-job-1-1.llama",
@@ -130,6 +137,12 @@ PLACES = {
     "sagemaker torchrun": ({**SAGEMAKER, **torchrun(3)}, "sagemaker-llama", 3, 4, 1, 1),
     "vertex": (vertex("workerpool1", 1), "vertex-77", 2, 3, 0, 2),
     "vertex trial": ({"CLOUD_ML_JOB_ID": 77, "CLOUD_ML_TRIAL_ID": 4}, "vertex-77-4", 0, 1, 0, 0),
+    "mpich in pbs": ({"PBS_JOBID": "7[2].head", **HYDRA}, "pbs-7_2.head", 3, 4, 1, 0),
+    "mpich in lsf": ({"LSB_JOBID": 7, "LSB_JOBINDEX": 0, **HYDRA}, "lsf-7", 3, 4, 1, 0),
+    "lsf array": ({"LSB_JOBID": 7, "LSB_JOBINDEX": 2}, "lsf-7_2", 0, 1, 0, 0),
+    "mpich in slurm": ({**srun(1, 2), **HYDRA}, "slurm-hpc-9", 3, 4, 1, 0),
+    "srun with pmi2": (srun(5, LOCALID=1) | {"PMI_RANK": 5}, "slurm-hpc-9", 5, 8, 1, 0),
+    "skypilot": (SKYPILOT, "sky-2026-12-01_llama_1", 1, 2, 0, 1),
     "monarch": ({"HYPERACTOR_EXECUTION_ID": "e1"}, "monarch-e1", 0, 1, 0, 0),
 }
 
@@ -140,6 +153,68 @@ def test_rank_is_the_innermost_launchers_and_the_run_the_outermosts(case):
     job = who(environ)
     assert [job.run, job.rank, job.world_size, job.local_rank, job.replica] == expected
     assert (job.role, job.leader) == ("trainer", job.rank == 0)
+
+
+def gpus(count, nodes):
+    return {"SLURM_GPUS_ON_NODE": count, "SLURM_STEP_NUM_NODES": nodes}
+
+
+# name: variables, then accelerators for each rank
+ACCELERATORS = {
+    "one task holds a node": (srun(0, 1) | gpus(8, 1), 8),
+    "a task for each gpu": (srun(0, 16) | gpus(8, 2), 1),
+    "two tasks share a gpu": (srun(0, 4) | gpus(2, 1), 0.5),
+    "srun torchrun": (srun(0, 2) | gpus(8, 2) | torchrun(0, 16, 8), 1),
+    "srun torchrun on half the gpus": (srun(0, 2) | gpus(8, 2) | torchrun(0, 8, 4), 2),
+    "a separate torchrun on each node": (srun(0, 4) | gpus(8, 4) | torchrun(0, 8, 8), 1),
+    "tasks that copy their variables": (srun(0, 16) | gpus(8, 2) | torchrun(0, 16, 8), 1),
+    "srun lightning": (srun(0, 2) | gpus(4, 2) | {"LOCAL_RANK": 1, "WORLD_SIZE": 8}, 1),
+    "batch script": (batch(GPUS_ON_NODE=4), 4),
+    "one training of a sweep": (batch(GPUS_ON_NODE=4) | {"CUDA_VISIBLE_DEVICES": 2}, 1),
+    "batch script with mpiexec": (batch(GPUS_ON_NODE=4) | HYDRA, 2),
+    "ranks on each host unknown": (batch(GPUS_ON_NODE=4) | MPI, None),
+    "sagemaker mpi": (SAGEMAKER | {"SM_NUM_GPUS": 4} | MPI, 2),
+    "skypilot": (SKYPILOT | {"SKYPILOT_NUM_GPUS_PER_NODE": 8}, 8),
+    "pod": (JOBSET | {"NVIDIA_VISIBLE_DEVICES": "GPU-a,GPU-b"}, 2),
+    "pod that sees all": (JOBSET | {"NVIDIA_VISIBLE_DEVICES": "all"}, None),
+    "tpu": (TPU | {"TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"}, 4),
+    "workstation": ({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, None),
+}
+
+
+@pytest.mark.parametrize("case", ACCELERATORS)
+def test_accelerators_are_the_hosts_over_its_ranks(case):
+    environ, expected = ACCELERATORS[case]
+    assert who(environ).accelerators_per_rank == expected
+
+
+@pytest.mark.parametrize(("platform", "expected"), [("tpu", 4), ("cpu", None)])
+def test_a_started_jax_backend_counts_the_accelerators(platform, expected, monkeypatch):
+    backend = SimpleNamespace(platform=platform, local_device_count=lambda: 4)
+    bridge = SimpleNamespace(_default_backend=backend)
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
+    assert who({}).accelerators_per_rank == expected
+
+
+def test_a_ray_job_id_without_its_cluster_names_no_run():
+    assert who({"RAY_JOB_ID": "02000000"}).run == who({}).run
+    assert who(SKYPILOT).launchers == ("skypilot",)
+
+
+@pytest.mark.parametrize(
+    "first_host", [{**POD, "JOB_COMPLETION_INDEX": 0, "HOSTNAME": "t5-launcher-0-0"}, SKYPILOT]
+)
+def test_open_mpi_ranks_started_through_ssh_share_the_first_hosts_run(first_host):
+    assert who(first_host | MPI).run == who(MPI).run
+    one_host = MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": 4}
+    assert who(first_host | one_host).run == who(first_host).run
+
+
+def test_a_host_name_that_mpi_copied_to_other_hosts_is_not_used():
+    forwarded = {**SAGEMAKER, "TRAINING_JOB_NAME": "", "SM_TRAINING_ENV": '{"job_name": "llama"}'}
+    job = who(forwarded | MPI)
+    assert (job.run, job.host) == ("sagemaker-llama", os.uname().nodename)
+    assert who({**POD, "NODE_NAME": "g8", **HYDRA}).host == os.uname().nodename
 
 
 def test_nested_launchers_are_listed_outermost_first():

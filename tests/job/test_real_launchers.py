@@ -1,6 +1,7 @@
-"""Identity in real processes: no launcher, torchrun, and jax.distributed."""
+"""Identity in real processes: no launcher, torchrun, MPICH, Ray and jax.distributed."""
 
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -81,3 +82,19 @@ jax.distributed.initialize(
             process.kill()
     assert sorted((job["rank"], job["world_size"]) for job in jobs()) == [(0, 2), (1, 2)]
     assert len({job["run"] for job in jobs()}) == 1
+
+
+@pytest.mark.slow
+def test_mpich_ranks_share_a_run_and_another_command_does_not():
+    mpiexec = shutil.which("mpiexec.mpich") or pytest.skip("MPICH is not installed")
+    Path("train.py").write_text(WHO)
+    # Two addresses of this machine stand for two hosts.
+    hosts = ["-launcher", "fork", "-hosts", "127.0.0.1:2,127.0.0.2:1", "-localhost", "127.0.0.1"]
+    for rate in ("1", "2"):
+        command = [mpiexec, *hosts, "-n", "3", sys.executable, "train.py", "--lr", rate]
+        subprocess.run(command, check=True, timeout=300)
+    places = {}
+    for job in jobs():
+        assert (job["launchers"], job["world_size"]) == (["mpich"], 3)
+        places.setdefault(job["run"], set()).add((job["rank"], job["local_rank"]))
+    assert list(places.values()) == [{(0, 0), (1, 1), (2, 0)}] * 2

@@ -280,6 +280,34 @@ def test_within_one_second_the_host_tells_requeues_apart(slurm):
     assert lookup.end_reason(rank(1, host="n3"), 1001.9, 1005) is None
 
 
+@pytest.mark.parametrize("third_host", ["n1", "n3"])
+@pytest.mark.parametrize("third_start", [None, 1000, 1001])
+def test_an_attempt_never_gets_the_node_failure_of_the_one_before(slurm, third_host, third_start):
+    records = [
+        accounted(state="PREEMPTED", start=990, end=995),
+        accounted(state="NODE_FAIL", start=1000, end=1001),
+    ]
+    if third_start:  # Otherwise accounting has not caught up.
+        records.append(accounted(state="CANCELLED", start=third_start, end=1004, nodes=third_host))
+    slurm([], records)
+    assert lookup.end_reason(rank(1), 1000.5, 1001.1, 1001.8) == "node failure"
+    assert lookup.end_reason(rank(2, host=third_host), 1001.8, 1003) is None
+
+
+def test_an_allocation_on_other_nodes_is_not_the_attempts(slurm):
+    slurm([], [accounted(state="NODE_FAIL", start=1000, end=1010)])
+    assert lookup.end_reason(rank(host="alias", SLURMD_NODENAME="n1"), 1001, 1009) == "node failure"
+    assert lookup.end_reason(rank(host="n9", SLURMD_NODENAME="n9"), 1001, 1009) is None
+
+
+@pytest.mark.parametrize("state", ["REQUEUED", ["PENDING", "REQUEUED"]])
+def test_a_requeued_allocation_keeps_its_times_hosts_and_reason(slurm, state):
+    step = {"state": ["OUT_OF_MEMORY"], "time": {"end": 1500}}
+    slurm([], [{**accounted(steps=[step]), "state": {"current": state}}])
+    assert lookup.end_reason(rank(), 1005, 1499) == "out of memory"
+    assert lookup.expected_hosts(rank()) == ("n1", "n2")
+
+
 def test_an_allocation_whose_start_accounting_missed_still_has_its_end(slurm):
     slurm([], [accounted(state="PREEMPTED", time={"start": None, "eligible": 990, "end": 1002})])
     assert lookup.end_reason(rank(), 1001, 1002) == "preempted"

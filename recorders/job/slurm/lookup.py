@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 
-from recorders.job.launcher_env import number
+from recorders.job.launcher_env import env_int
 from recorders.job.model import Job
 from recorders.job.slurm.commands import Address, SlurmTimeoutError, ask
 from recorders.job.slurm.hostlist import expand_hosts
@@ -40,7 +41,7 @@ _resting_until: dict[str, float] = {}
 
 
 def expected_hosts(job: Job) -> tuple[str, ...]:
-    """The hosts that Slurm gave to this process's attempt. Empty if unknown.
+    """Returns the hosts that Slurm gave to this process's attempt. Empty if unknown.
 
     Also empty if the attempt has fewer ranks than hosts, since some were then never to report.
     """
@@ -48,21 +49,21 @@ def expected_hosts(job: Job) -> tuple[str, ...]:
         return ()
     # The step's own list is exact for this attempt, and outlives Slurm's memory.
     hosts = expand_hosts(job.variables.get("SLURM_STEP_NODELIST", ""))
-    if len(hosts) < (number(job.variables, "GROUP_WORLD_SIZE") or 1):
+    if len(hosts) < (env_int(job.variables, "GROUP_WORLD_SIZE") or 1):
         hosts = _allocated_hosts(job)
     enough_ranks = job.world_size >= len(hosts) or "SLURM_HET_SIZE" in job.variables
     return hosts if job.host in hosts and enough_ranks else ()
 
 
 def end_reason(job: Job, start: float, end: float, next_start: float = math.inf) -> str | None:
-    """`preempted`, `timed out`, `node failure` or `out of memory`, if Slurm says so.
+    """Returns `preempted`, `timed out`, `node failure` or `out of memory`, if Slurm says so.
 
     `start` and `end` are the attempt's first and last sign of life, in epoch seconds, and `job` is
     one of its processes. Give `next_start` if another attempt followed: one allocation can hold
     several attempts, and its end is the end of only the last.
     """
     for command in ("sacct", "squeue"):
-        for record in _allocation_at(_records(command, job), job.host, start, end):
+        for record in _allocation_at(_records(command, job), job, start, end):
             ends = [("OUT_OF_MEMORY", moment) for moment in record.out_of_memory]
             for state, moment in [(record.state, record.end or 0), *ends]:
                 late = _NODE_FAIL_SECONDS if state == "NODE_FAIL" else _NEAR_SECONDS
@@ -72,19 +73,54 @@ def end_reason(job: Job, start: float, end: float, next_start: float = math.inf)
     return None
 
 
-def _allocation_at(records: list[Record], host: str, start: float, end: float) -> list[Record]:
-    """The records of the allocation in which the attempt began: one for each component."""
-    on_host = [r for r in records if any(node.hostname == host for node in r.nodes())]
-    starts = [
-        record.start
-        for record in on_host or records  # RECORDERS_HOST may name the host otherwise.
+def _allocation_at(records: list[Record], job: Job, start: float, end: float) -> list[Record]:
+    """Returns the records of the allocation in which the attempt began: one for each component.
+
+    The list is empty if Slurm has not recorded that allocation yet. A neighbouring one must not
+    stand in for it, since its end may blame a host.
+    """
+    restarts = env_int(job.variables, "SLURM_RESTART_COUNT") or 0
+    candidates = [
+        record
+        for record in _without_earlier_requeues(records, restarts, start)
         if record.start
         and record.start <= min(end, start + _SKEW_SECONDS)
         and start < (record.end or math.inf) + 1
     ]
+    node = job.variables.get("SLURMD_NODENAME")
+    # An old journal has only the host's name, which RECORDERS_HOST may have replaced.
+    if node is None and any(_has_node(record, job.host) for record in records):
+        node = job.host
+    own = [record for record in candidates if node is None or _has_node(record, node)]
+    if not own:
+        return []
     # A requeue can follow within seconds, so skew is assumed only when nothing else fits.
-    began = max((moment for moment in starts if moment <= start), default=min(starts, default=-1))
-    return [record for record in records if record.start == began]
+    started = [record for record in own if (record.start or 0) <= start]
+    if started:
+        chosen = max(started, key=lambda record: record.start or 0)
+    else:
+        chosen = min(own, key=lambda record: record.start or 0)
+    components = [r for r in candidates if r.start == chosen.start and r.job_id != chosen.job_id]
+    return [chosen, *components]
+
+
+def _without_earlier_requeues(records: list[Record], restarts: int, start: float) -> list[Record]:
+    """Drops each component's first `restarts` records, which belong to earlier allocations.
+
+    Accounting can lose a record, so one that clearly ended after the attempt began is kept.
+    """
+    seen: Counter[int] = Counter()
+    kept = []
+    for record in sorted(records, key=lambda record: record.end or math.inf):
+        is_earlier = record.restarts is None and seen[record.job_id] < restarts
+        seen[record.job_id] += 1
+        if not is_earlier or start + _SKEW_SECONDS < (record.end or math.inf):
+            kept.append(record)
+    return kept
+
+
+def _has_node(record: Record, name: str) -> bool:
+    return any(node.hostname == name for node in record.nodes())
 
 
 def _allocated_hosts(job: Job) -> tuple[str, ...]:
@@ -92,15 +128,15 @@ def _allocated_hosts(job: Job) -> tuple[str, ...]:
     if not records:
         past = _records("sacct", job)
         starts = sorted({record.start for record in past if record.start})
-        restarts = number(job.variables, "SLURM_RESTART_COUNT") or 0
+        restarts = env_int(job.variables, "SLURM_RESTART_COUNT") or 0
         records = [record for record in past if record.start in starts[restarts : restarts + 1]]
     return tuple(dict.fromkeys(node.hostname for record in records for node in record.nodes()))
 
 
 def _records(command: str, job: Job) -> list[Record]:
-    """The job's records, less those of another cluster's job or of another requeue."""
+    """Returns the job's records, less those of another cluster's job or of another requeue."""
     cluster = job.variables.get("SLURM_CLUSTER_NAME", "").lower()
-    restarts = number(job.variables, "SLURM_RESTART_COUNT") or 0
+    restarts = env_int(job.variables, "SLURM_RESTART_COUNT") or 0
     return [
         record
         for record in (_cached(command, job.job_id) if job.job_id.startswith("slurm://") else [])

@@ -24,6 +24,7 @@ _STATES = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "COMPLETING", "DEADLINE", "FAILED", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "PREEMPTED", "REQUEUED", "REVOKED", "SPECIAL_EXIT", "STAGE_OUT", "TIMEOUT"),
 )
+_BARE_FLAGS = ("REQUEUED", "RESIZING", "REVOKED")
 _NO_VALUE = 0xFFFFFFFE  # Slurm's own mark for "unset", which some versions let through.
 _MEBIBYTES = {"K": 1 / 1024, "M": 1, "": 1, "G": 1024, "T": 1024**2, "P": 1024**3}
 _SCRIPT = re.compile(r"[^-=][^=]*\.(sh|bash|sbatch|slurm|py)")
@@ -115,7 +116,8 @@ def _record(job: Any, job_id: int) -> Record:
     steps = _list(job, "steps")
     batch = next((step for step in steps if _text(step, "step.name") == "batch"), None)
     totals = _totals(job)
-    start, end = _number(job, "start_time", "time.start"), _number(job, "end_time", "time.end")
+    start = _number(job, "start_time", "time.start")
+    end = _number(job, "end_time", "time.end")
     if not start and _text(job, "nodes") not in ("", "None assigned"):
         # Accounting can miss the start of an allocation that is requeued at once.
         start = _number(job, "time.eligible") or _number(job, "time.submission")
@@ -175,7 +177,11 @@ def _number(value: Any, *paths: str) -> int | None:
 
 def _state(value: Any, *paths: str) -> str:
     words = _text(value, *paths).split() or [word for path in paths for word in _list(value, path)]
-    return next((word for word in words if word in _STATES), "UNKNOWN")
+    known = [word for word in words if word in _STATES]
+    # Accounting stores these as a bare flag. From 23.11 on, the unset base state prints as PENDING.
+    if known[:1] == ["PENDING"] and _get(value, "job_state") is None:
+        known = [word for word in known if word in _BARE_FLAGS] or known
+    return known[0] if known else "UNKNOWN"
 
 
 def _entrypoint(job: Any, folder: str) -> str | None:
