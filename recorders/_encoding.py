@@ -15,16 +15,21 @@ from typing import Any
 from recorders.events import Entry, Event
 
 RECORD = struct.Struct("<qqq")
-_INTEGER, _FLOAT = struct.Struct("<q"), struct.Struct("<d")
+_INTEGER = struct.Struct("<q")
+_FLOAT = struct.Struct("<d")
 
 #: Codes that are no events. A filler takes the place of a write that never finished. The other
 #: two belong to the event that follows them: a named float, and a length in nanoseconds.
-FILLER, VALUE, LENGTH = 0, 64, 65
+FILLER = 0
+VALUE = 64
+LENGTH = 65
 CODE_MASK = 0x7F
 #: The argument is the number of a note, which holds the event's details.
 NOTED = 0x80
-NAME_SHIFT, NAME_MASK = 8, 0xFFF
-THREAD_SHIFT, THREAD_MASK = 20, 0x3FF
+NAME_SHIFT = 8
+NAME_MASK = 0xFFF
+THREAD_SHIFT = 20
+THREAD_MASK = 0x3FF
 
 #: The argument of an event with no step. Steps lie strictly between this and its negative.
 NO_STEP = -(2**62)
@@ -78,26 +83,34 @@ class Batch:
         return len(self.records) // RECORD.size
 
     def since(self, sequence: int) -> bytes:
-        """The records from that sequence number on."""
+        """Returns the records from that sequence number on."""
         return self.records[max(0, sequence - self.first) * RECORD.size :]
 
 
+def any_top_bit(records: bytes, byte: int) -> bool:
+    """Says whether that byte of any record has its top bit set, without a loop in Python."""
+    return not records[byte :: RECORD.size].isascii()
+
+
 def float_bits(value: float) -> int:
+    """Returns the integer that has the same 64 bits."""
     bits: int = _INTEGER.unpack(_FLOAT.pack(value))[0]
     return bits
 
 
 def bits_float(bits: int) -> float:
+    """Returns the float that has the same 64 bits."""
     value: float = _FLOAT.unpack(_INTEGER.pack(bits))[0]
     return value
 
 
 def clip(text: str, size: int = NAME_BYTES) -> str:
-    """The text as valid Unicode of at most that many UTF-8 bytes."""
+    """Returns the text as valid Unicode of at most that many UTF-8 bytes."""
     return text[:size].encode(errors="replace")[:size].decode(errors="ignore")
 
 
 def call_name(actor: str, endpoint: str) -> str:
+    """Returns the one name that a call is stored under."""
     half = NAME_BYTES // 2 - 1
     return CALL_SEPARATOR.join(
         clip(part, half).replace(CALL_SEPARATOR, " ") for part in (actor, endpoint)
@@ -105,6 +118,7 @@ def call_name(actor: str, endpoint: str) -> str:
 
 
 def name_in(tag: int, names: Mapping[int, str]) -> str | None:
+    """Returns the name that a tag refers to, if it refers to one."""
     number = tag >> NAME_SHIFT & NAME_MASK
     # A name is unknown only when the part of the journal that introduced it is damaged.
     return names.get(number, f"unknown-{number}") if number else None
@@ -114,13 +128,14 @@ class Names:
     """Numbers the names of one process. It takes no lock, so signal handlers may use it."""
 
     def __init__(self, announce: Callable[[int, str], None], full: Callable[[str], None]) -> None:
-        self._announce, self._full = announce, full
+        self._announce = announce
+        self._full = full
         self._numbers: dict[str, dict[str, int]] = {kind: {} for kind in NAME_CAPS}
         self._counter = itertools.count(1)
         self._overflow = 0
 
     def number(self, kind: str, name: str) -> int:
-        """The name's number; beyond the cap, that of `OVERFLOW_NAME`, or 0 for a value."""
+        """Returns the name's number; beyond the cap, that of `OVERFLOW_NAME`, or 0 for a value."""
         known = self._numbers[kind]
         if number := known.get(name):
             return number
@@ -148,11 +163,13 @@ class Decoder:
         names: Mapping[int, str] | None = None,
         start: int = 0,
     ) -> None:
-        self._offset, self._metadata = offset_ns, metadata
+        self._offset = offset_ns
+        self._metadata = metadata
         self._names = dict(names or {})
         self._next = start
 
     def entries(self, batch: Batch) -> Iterator[Entry]:
+        """Yields the batch's new entries, after a `GAP` if records before it were lost."""
         self._names.update(batch.names)
         lost = batch.first - self._next
         records = batch.since(self._next)
@@ -164,7 +181,8 @@ class Decoder:
         values: dict[str, float] = {}
         details: dict[str, Any] = {}
         for time, arg, tag in RECORD.iter_unpack(records):
-            code, name = tag & CODE_MASK, name_in(tag, self._names)
+            code = tag & CODE_MASK
+            name = name_in(tag, self._names)
             if lost > 0 and code != FILLER:
                 yield self._entry(Event.GAP, time, NO_STEP, None, {}, {"events": lost}, 0)
                 lost = 0
@@ -177,17 +195,21 @@ class Decoder:
             if event := _EVENTS.get(code):
                 thread = tag >> THREAD_SHIFT & THREAD_MASK
                 if tag & NOTED:
-                    details, arg = dict(batch.notes.get(arg, {})), NO_STEP
+                    details = dict(batch.notes.get(arg, {}))
+                    arg = NO_STEP
                 elif event in _CALLS:
                     actor, _, endpoint = (name or "").partition(CALL_SEPARATOR)
                     details = {"actor": actor, "endpoint": endpoint, "id": arg}
-                    name, arg = None, NO_STEP
+                    name = None
+                    arg = NO_STEP
                 elif event is Event.GAP:
-                    details, arg = {"events": arg}, NO_STEP
+                    details = {"events": arg}
+                    arg = NO_STEP
                 if late:
                     values.update(late.pop((time, thread, arg), {}))
                 yield self._entry(event, time, arg, name, values, details, thread)
-            values, details = {}, {}
+            values = {}
+            details = {}
         for (time, thread, step), values in late.items():
             yield self._entry(Event.VALUES, time, step, None, values, {}, thread)
 
@@ -208,20 +230,23 @@ class Decoder:
 
 
 def encode(entries: Iterable[Entry], size: int = 4096) -> Iterator[Batch]:
-    """The inverse of `Decoder` with no offset: batches of about `size` records."""
+    """Yields batches of about `size` records. It is the inverse of `Decoder` with no offset."""
     fresh: dict[int, str] = {}
     notes: dict[int, Mapping[str, Any]] = {}
     names = Names(fresh.__setitem__, lambda kind: None)
     records: list[bytes] = []
     first = 0
     for entry in entries:
-        event, time, details = entry.event, entry.time_ns, entry.details
+        event = entry.event
+        time = entry.time_ns
+        details = entry.details
         thread = min(entry.thread, THREAD_MASK) << THREAD_SHIFT
         for key, value in entry.values.items():
             if number := names.number("value", key):
                 tag = VALUE | number << NAME_SHIFT | thread
                 records.append(RECORD.pack(time, float_bits(value), tag))
-        tag, name = event.value | thread, entry.name
+        tag = event.value | thread
+        name = entry.name
         arg = NO_STEP if entry.step is None else entry.step
         if event in _CALLS:
             name = call_name(str(details.get("actor", "")), str(details.get("endpoint", "")))
@@ -231,14 +256,17 @@ def encode(entries: Iterable[Entry], size: int = 4096) -> Iterator[Batch]:
         elif event is Event.GAP:
             arg = int(details.get("events", 1))
         elif details and event in WITH_NOTES:
-            arg, tag = first + len(records), tag | NOTED
+            arg = first + len(records)
+            tag |= NOTED
             notes[arg] = details
         if name is not None and event in NAME_KINDS:
             tag |= names.number(NAME_KINDS[event], name) << NAME_SHIFT
         records.append(RECORD.pack(time, arg, tag))
         if len(records) >= size:
             yield Batch(first, b"".join(records), dict(fresh), notes)
-            first, records, notes = first + len(records), [], {}
+            first += len(records)
+            records = []
+            notes = {}
             fresh.clear()
     if records:
         yield Batch(first, b"".join(records), dict(fresh), notes)

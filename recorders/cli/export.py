@@ -11,7 +11,8 @@ from typing import BinaryIO, cast
 
 import click
 
-from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.timeline import Timeline
 from recorders.cli._io import output, progress
 from recorders.events import Entry
 from recorders.interchange.jsonl import lines
@@ -23,8 +24,9 @@ from recorders.runs.run import Run
 def _processes(
     run: Run, advance: Callable[[int, int], None]
 ) -> Iterator[tuple[Timeline, Iterator[Entry]]]:
-    """By role, rank and start."""
-    total, done = sum(process.timeline.state.next for process in run.processes), 0
+    """Yields each process's timeline and entries, by role, rank and start."""
+    total = sum(process.timeline.state.next for process in run.processes)
+    done = 0
 
     def counted(entries: Iterator[Entry]) -> Iterator[Entry]:
         nonlocal done
@@ -42,7 +44,7 @@ def _processes(
 
 
 def _origin(run: Run) -> int:
-    """The epoch nanoseconds of the first event."""
+    """Returns the epoch nanoseconds of the first event."""
     timelines = [process.timeline for process in run.processes if process.timeline.state.attempts]
     return min((t.state.attempts[0].start.time + t.header.offset_ns for t in timelines), default=0)
 

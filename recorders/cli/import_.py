@@ -15,9 +15,15 @@ from recorders._text import printable
 from recorders.cli._io import progress
 from recorders.errors import JournalError
 from recorders.interchange import importer
-from recorders.interchange.fields import shown
+from recorders.interchange.event_table import RunEvents
+from recorders.interchange.fields import shown_list
+from recorders.journal.stores import open_store
+from recorders.journal.stores.locations import run_location
 from recorders.report.formatting import count
 from recorders.runs.run import Run
+
+#: With more events than this, the wait is long enough to announce.
+_MANY_EVENTS = 200_000
 
 
 class _Watched(io.FileIO):
@@ -25,7 +31,9 @@ class _Watched(io.FileIO):
 
     def __init__(self, path: str, advance: Callable[[int, int], None]) -> None:
         super().__init__(path)
-        self._advance, self._done, self._size = advance, 0, os.fstat(self.fileno()).st_size
+        self._advance = advance
+        self._done = 0
+        self._size = os.fstat(self.fileno()).st_size
 
     def readinto(self, buffer: Any) -> int:
         size = super().readinto(buffer) or 0
@@ -37,7 +45,7 @@ class _Watched(io.FileIO):
 def _opened(paths: tuple[str, ...]) -> Iterator[tuple[str, IO[bytes]]]:
     for path in paths:
         if path == "-":
-            yield "standard input", sys.stdin.buffer
+            yield importer.STANDARD_INPUT, sys.stdin.buffer
             continue
         with progress("Reading") as advance:
             try:
@@ -50,27 +58,64 @@ def _opened(paths: tuple[str, ...]) -> Iterator[tuple[str, IO[bytes]]]:
 
 @click.command("import")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@click.option("--into", metavar="RUN_DIR", required=True, help="The run to make or add to.")
+@click.option("--into", metavar="RUN_DIR", help="The run to make or add to.")
+@click.option(
+    "--dir", "directory", metavar="DIR", help="Import every run in the files, each into DIR/RUN."
+)
 @click.option("--run", "only_run", metavar="NAME", help="Take one of several runs in the file.")
-def command(files: tuple[str, ...], into: str, only_run: str | None) -> None:
-    """Add events from files to a run.
+def command(
+    files: tuple[str, ...], into: str | None, directory: str | None, only_run: str | None
+) -> None:
+    """Add events from files to a run, or to many runs.
 
     FILE is JSON Lines, or the log of ml-goodput-measurement as `gcloud logging read --format=json`
-    saves it; gzipped or not; - is standard input. Events that the run has already are skipped.
+    saves it; gzipped or not; - is standard input. Events that a run has already are skipped.
+
+    With --dir, a line's "run" says which run it belongs to. A file in which no line has one is a
+    run of its own, named after the file.
     """
-    run = Run(into).refresh()
+    if (into is None) == (directory is None):
+        raise click.UsageError("Give either --into RUN_DIR for one run, or --dir DIR for many.")
+    # A directory that cannot be used is refused before a long read.
+    open_store(into or directory or "")
     with contextlib.closing(_opened(files)) as streams:  # type: ignore[type-var]
-        haul = importer.read(streams, only_run)
-    events = len(haul.table.times)
-    name = run.leader.run if run.processes else run.store.location.rpartition("/")[2]
-    if sys.stderr.isatty() and events > 200_000:
-        click.echo(f"Putting {events:,} events in order and writing them...", err=True)
-    journals, new = importer.journals(haul, run.processes, name)
-    importer.commit(run.store, journals)
-    repeated = f"; {events - new:,} were already there" if events > new else ""
-    click.echo(f"Imported {count(new, 'event')} into {printable(into)}{repeated}.")
-    if haul.skipped:
-        click.echo(f"Skipped {count(haul.skipped, 'record')} of other runs or kinds.", err=True)
-    if haul.ignored_fields:
-        ignored = ", ".join(map(shown, sorted(haul.ignored_fields)[:10]))
+        parsed = importer.read(streams, only_run)
+    if into is not None:
+        targets = {into: importer.as_one_run(parsed)}
+    else:
+        targets = {
+            run_location(directory or "", name): events
+            for name, events in importer.by_run(parsed).items()
+        }
+    total = sum(map(len, targets.values()))
+    if sys.stderr.isatty() and total > _MANY_EVENTS:
+        click.echo(f"Putting {total:,} events in order and writing them...", err=True)
+    new = _write(targets)
+
+    where = printable(into or f"{count(len(targets), 'run')} in {directory}")
+    repeated = f"; {total - new:,} were already there" if total > new else ""
+    click.echo(f"Imported {count(new, 'event')} into {where}{repeated}.")
+    if parsed.skipped:
+        click.echo(f"Skipped {count(parsed.skipped, 'record')} of other runs or kinds.", err=True)
+    if parsed.ignored_fields:
+        ignored = shown_list(parsed.ignored_fields)
         click.echo(f'Ignored the fields {ignored}. A loop\'s numbers go in "values".', err=True)
+
+
+def _write(targets: dict[str, RunEvents]) -> int:
+    """Adds the events to the runs at those locations, and returns how many were new."""
+    writes = []
+    new = 0
+    for location, events in targets.items():
+        run = Run(location).refresh()
+        name = run.leader.run if run.processes else run.store.location.rpartition("/")[2]
+        try:
+            changes = importer.changes(events, run.processes, name)
+        except JournalError as error:
+            if len(targets) == 1:
+                raise
+            raise JournalError(f"In the run {printable(name)}: {error}") from None
+        writes.append((run.store, changes.files))
+        new += changes.new_events
+    importer.commit(writes)
+    return new

@@ -6,6 +6,7 @@ inner one and which attempt a step is in, so it is worked out from the events al
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
 from array import array
@@ -14,35 +15,41 @@ from collections import defaultdict
 from functools import cached_property
 
 from recorders._encoding import NO_STEP
+from recorders.analysis.spans import SpanKey, find_start, span_key
 from recorders.events import Event
 from recorders.interchange.event_table import Rows, Table
 
-#: A phase, section or call: its start's code, its name or id, and its thread.
-_Span = tuple[int, object, int]
-_PARTS = range(Event.START_ACCELERATOR_INIT.value, Event.END_CALL.value + 1)
-_STARTS = frozenset(Event(code) for code in _PARTS[::2])
-_ENDS = frozenset(Event(code) for code in _PARTS[1::2])
+#: The starts and ends of phases, sections and calls.
+_PARTS = frozenset(event for event in Event if event.span_kind in ("phase", "section", "call"))
+_STARTS = frozenset(event for event in _PARTS if event.is_start)
+_ENDS = _PARTS - _STARTS
 _STEPS = (Event.START_STEP, Event.END_STEP)
+#: At a restart within one instant, these belong to the attempt that ends.
+_ENDING_EVENTS = (Event.FAILURE, Event.EXIT, Event.HEARTBEAT, Event.STALL)
 _MAX_OPEN = 256
-# The order within an instant: what was open ends, and then what is new begins.
-(
-    _GAP,
-    _CLOSING,
-    _STEP_CLOSING,
-    _OLD_FATE,
-    _OLD_END,
-    _LAUNCH,
-    _JOB,
-    _EMPTY,
-    _STEP,
-    _OPENING,
-    _REST,
-    _END,
-) = range(12)
+#: Takes the place of an open span that has been paired. No end matches it.
+_PAIRED = SpanKey(start=Event.GAP, name=None, thread=0)
+
+
+class _Place(enum.IntEnum):
+    """The order within an instant: what was open ends, and then what is new begins."""
+
+    GAP = enum.auto()
+    CLOSING = enum.auto()
+    STEP_CLOSING = enum.auto()
+    OLD_OUTCOME = enum.auto()
+    OLD_END = enum.auto()
+    LAUNCH = enum.auto()
+    JOB = enum.auto()
+    EMPTY = enum.auto()
+    STEP = enum.auto()
+    OPENING = enum.auto()
+    REST = enum.auto()
+    END = enum.auto()
 
 
 def in_order(table: Table, rows: Rows) -> Rows:
-    """Drops the lines that are copies of others."""
+    """Returns the rows in order, without those that are copies of others."""
     result = array("I")
     for own in _by_clock(table, sorted(rows, key=table.times.__getitem__)):
         result.extend(_Orderer(table, own).run())
@@ -50,7 +57,7 @@ def in_order(table: Table, rows: Rows) -> Rows:
 
 
 def _by_clock(table: Table, rows: Rows) -> list[Rows]:
-    """Each host's rows, if the lines show whose they are. Skew can make their attempts overlap."""
+    """Splits the rows by host, if all lines name theirs. Skew can make attempts overlap."""
     shapes = table.shapes(rows)
     hosts = {shape.facts.host: array("I") for shape in shapes}
     begun = {shape.facts.host for shape in shapes if shape.event is Event.START_JOB}
@@ -62,14 +69,18 @@ def _by_clock(table: Table, rows: Rows) -> list[Rows]:
 
 
 class _Orderer:
+    """Follows what is open in rows that are sorted by time, to break their ties."""
+
     def __init__(self, table: Table, rows: Rows) -> None:
-        self._table, self._rows = table, rows
-        self._open: list[_Span] = []
+        self._table = table
+        self._rows = rows
+        self._open: list[SpanKey] = []
         self._step: int | None = None
         self._running = False
 
     def run(self) -> Rows:
-        result, table = array("I"), self._table
+        result = array("I")
+        table = self._table
         for time, found in itertools.groupby(self._rows, key=table.times.__getitem__):
             rows = list(found)
             if len(rows) > 1:
@@ -79,53 +90,55 @@ class _Orderer:
                 self._follow(row)
         return result
 
-    def _span(self, row: int) -> _Span:
-        event, name, thread, _, _ = self._table.shape(row)
-        return event.value & ~1, self._table.details.get(row, {}).get("id", name), thread
-
-    def _find(self, end: int, spans: list[_Span]) -> int | None:
-        """The span that this row ends. It may have begun on another thread."""
-        code, name, thread = self._span(end)
-        found = [i for i, span in enumerate(spans) if span[0] == code and name in (None, span[1])]
-        return max(found, key=lambda i: (spans[i][2] == thread, i), default=None)
+    def _key(self, row: int) -> SpanKey:
+        shape = self._table.shape(row)
+        name = shape.name
+        if shape.event.span_kind == "call":
+            name = self._table.details.get(row, {}).get("id")
+        return span_key(shape.event, name, shape.thread)
 
     def _follow(self, row: int) -> None:
         shape = self._table.shape(row)
         event = shape.event
         if event is Event.START_STEP:
-            self._step, self._running = self._table.steps[row], True
+            self._step = self._table.steps[row]
+            self._running = True
             if self._open:
-                call = Event.START_CALL.value
-                self._open = [s for s in self._open if s[2] != shape.thread or s[0] == call]
+                self._open = [
+                    key
+                    for key in self._open
+                    if key.thread != shape.thread or key.start is Event.START_CALL
+                ]
         elif event is Event.END_STEP:
             self._step = None
         elif event in _STARTS:
-            self._open.append(self._span(row))
+            self._open.append(self._key(row))
             del self._open[:-_MAX_OPEN]
         elif event in _ENDS:
-            if (index := self._find(row, self._open)) is not None:
+            if (index := find_start(self._open, self._key(row))) is not None:
                 del self._open[index]
         elif event in (Event.START_JOB, Event.END_JOB):
             if self._running:
-                self._open, self._step = [], None
+                self._open = []
+                self._step = None
             self._running = event is Event.START_JOB
 
     @cached_property
-    def _ends(self) -> dict[tuple[int, object], list[int]]:
+    def _ends(self) -> dict[tuple[Event, object], list[int]]:
         ends = defaultdict(list)
         for row in self._rows:
             if self._table.shape(row).event in _ENDS:
-                ends[self._span(row)[:2]].append(self._table.times[row])
+                ends[self._key(row)[:2]].append(self._table.times[row])
         return ends
 
     def _end_of(self, start: int, time: int) -> float:
-        code, name, _ = self._span(start)
-        times = self._ends.get((code, name)) or self._ends.get((code, None), [])
+        event, name, _ = self._key(start)
+        times = self._ends.get((event, name)) or self._ends.get((event, None), [])
         index = bisect_right(times, time)
         return times[index] if index < len(times) else math.inf
 
     def _distinct(self, rows: list[int]) -> list[int]:
-        """Sorted by content. Phases may really repeat within an instant; jobs and steps do not."""
+        """Sorts by content and drops copies. Phases may repeat within an instant; steps may not."""
         table = self._table
         copies = defaultdict(list)
         for row in rows:
@@ -138,8 +151,10 @@ class _Orderer:
         common = math.gcd(*map(len, copies.values()))
         kept = []
         for (code, step, *_), same in sorted(copies.items()):
-            repeats = code in _PARTS or (step == NO_STEP and Event(code) in _STEPS)
-            kept += [row for _, row in sorted(same)[-(len(same) // common if repeats else 1) :]]
+            event = Event(code)
+            repeats = event in _PARTS or (step == NO_STEP and event in _STEPS)
+            count = len(same) // common if repeats else 1
+            kept += [row for _, row in sorted(same)[-count:]]
         return kept
 
     def _untie(self, time: int, rows: list[int]) -> list[int]:
@@ -156,7 +171,8 @@ class _Orderer:
         rows = self._distinct(rows)
         events = [table.shape(row).event for row in rows]
         restarts = self._running and Event.START_JOB in events
-        still_open, step = list(self._open), self._step
+        still_open = list(self._open)
+        step = self._step
         starts: defaultdict[object, list[int]] = defaultdict(list)
         unnumbered = {event: itertools.count() for event in _STEPS}
         places: dict[int, tuple[float, ...]] = {}
@@ -165,41 +181,44 @@ class _Orderer:
             if event is Event.END_STEP and step is not None and NO_STEP in (number, step):
                 number = step
             if event is Event.END_STEP and number == step:
-                places[row], step = (_STEP_CLOSING,), None
+                places[row] = (_Place.STEP_CLOSING,)
+                step = None
             elif event in _STEPS:
                 number = next(unnumbered[event]) if number == NO_STEP else number
                 late = event is Event.END_STEP and table.steps[row] == NO_STEP
-                places[row] = (_STEP, math.inf if late and len(rows) == 2 else number)
+                places[row] = (_Place.STEP, math.inf if late and len(rows) == 2 else number)
             elif event in _STARTS:
                 # Rows are sorted by code, so a start comes before the end that may pair with it.
-                starts[self._span(row)[:2]].append(row)
-                starts[event.value, None].append(row)
+                starts[self._key(row)[:2]].append(row)
+                starts[event, None].append(row)
             elif event in _ENDS:
-                waiting = starts[self._span(row)[:2]]
+                waiting = starts[self._key(row)[:2]]
                 while waiting and waiting[-1] in places:
                     waiting.pop()
-                if (index := self._find(row, still_open)) is not None:
-                    places[row] = (_CLOSING, -index)
-                    still_open[index] = (0, None, 0)
+                if (index := find_start(still_open, self._key(row))) is not None:
+                    places[row] = (_Place.CLOSING, -index)
+                    still_open[index] = _PAIRED
                 elif waiting:
-                    places[waiting.pop()] = places[row] = (_EMPTY, len(places))
+                    places[waiting.pop()] = places[row] = (_Place.EMPTY, len(places))
                 else:
-                    places[row] = (_REST,)
+                    places[row] = (_Place.REST,)
             else:
                 places[row] = (_place(event, restarts),)
         opening = [row for row in rows if row not in places]
         for row in opening:
             # Of two that start together, the one that ends later is the outer one.
-            places[row] = (_OPENING, -self._end_of(row, time) if len(opening) > 1 else 0)
+            places[row] = (_Place.OPENING, -self._end_of(row, time) if len(opening) > 1 else 0)
         return sorted(rows, key=places.__getitem__)
 
 
 def _place(event: Event, restarts: bool) -> int:
     if event is Event.END_JOB:
-        return _OLD_END if restarts else _END
-    if restarts and event in (Event.FAILURE, Event.EXIT, Event.HEARTBEAT, Event.STALL):
-        return _OLD_FATE
-    return {Event.GAP: _GAP, Event.LAUNCH: _LAUNCH, Event.START_JOB: _JOB}.get(event, _REST)
+        return _Place.OLD_END if restarts else _Place.END
+    if restarts and event in _ENDING_EVENTS:
+        return _Place.OLD_OUTCOME
+    return {Event.GAP: _Place.GAP, Event.LAUNCH: _Place.LAUNCH, Event.START_JOB: _Place.JOB}.get(
+        event, _Place.REST
+    )
 
 
 def attempts(table: Table, rows: Rows) -> list[Rows]:
@@ -208,17 +227,18 @@ def attempts(table: Table, rows: Rows) -> list[Rows]:
 
 
 def _cut(table: Table, rows: Rows) -> list[Rows]:
-    cuts, begun = [0], False
+    cuts = [0]
+    begun = False
     # A process's heartbeat that says which one it `follows` can come before its START_JOB.
-    herald = None
+    first_heartbeat = None
     for index, row in enumerate(rows):
         event = table.shape(row).event
         if begun and (event is Event.START_JOB or event is Event.LAUNCH):
-            cuts.append(index if herald is None else herald)
+            cuts.append(index if first_heartbeat is None else first_heartbeat)
             begun = False
         if event is not Event.HEARTBEAT:
-            herald = None
+            first_heartbeat = None
         elif "follows" in table.details.get(row, ()):
-            herald = index
+            first_heartbeat = index
         begun = begun or event is Event.START_STEP or event is Event.START_JOB
     return [rows[low:high] for low, high in itertools.pairwise([*cuts, len(rows)]) if high > low]

@@ -6,6 +6,7 @@ import time
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from recorders._encoding import NO_STEP
@@ -47,14 +48,21 @@ class _Cursor:
 
 
 class Table:
+    """Events as rows. What many rows share is kept once, as their shape."""
+
     def __init__(self) -> None:
-        self.times, self.steps = array("q"), array("q")
-        self._shape_of, self._firsts, self._numbers = array("I"), array("Q"), array("d")
+        self.times = array("q")
+        self.steps = array("q")
+        self._shape_of = array("I")
+        #: For each row, where its values begin among the numbers.
+        self._firsts = array("Q")
+        self._numbers = array("d")
         self._shapes: list[Shape] = []
         self._indexes: dict[Shape, int] = {}
         self.details: dict[int, Mapping[str, Any]] = {}
 
     def intern(self, shape: Shape) -> int:
+        """Returns the shape's number."""
         if shape not in self._indexes:
             self._indexes[shape] = len(self._shapes)
             self._shapes.append(shape)
@@ -73,6 +81,7 @@ class Table:
         return len(self.times) - 1
 
     def extend(self, entries: Iterable[Entry], facts: Facts) -> Rows:
+        """Adds one process's entries, and returns their rows."""
         first = len(self.times)
         for entry in entries:
             shape = Shape(entry.event, entry.name, entry.thread, tuple(entry.values), facts)
@@ -86,7 +95,7 @@ class Table:
         return self._shapes[self._shape_of[row]]
 
     def shapes(self, rows: Rows) -> list[Shape]:
-        """The different ones, in order of appearance."""
+        """Returns the rows' different shapes, in order of appearance."""
         return [self._shapes[i] for i in dict.fromkeys(map(self._shape_of.__getitem__, rows))]
 
     def values(self, row: int) -> dict[str, float]:
@@ -94,33 +103,34 @@ class Table:
         return {key: self._numbers[index] for index, key in keys}
 
     def entries(self, rows: Rows, offset_ns: int) -> Iterator[Entry]:
-        """On a clock with that offset. Each is good only until the next is taken."""
+        """Yields entries on a clock with that offset. Each is good only until the next is taken."""
         nothing: dict[str, Any] = {}
         entry: Any = _Cursor()
         for row in rows:
             entry.event, entry.name, entry.thread, keys, _ = self._shapes[self._shape_of[row]]
             step = self.steps[row]
-            entry.time_ns, entry.step = (
-                self.times[row] - offset_ns,
-                None if step == NO_STEP else step,
-            )
+            entry.time_ns = self.times[row] - offset_ns
+            entry.step = None if step == NO_STEP else step
             entry.values = self.values(row) if keys else nothing
             entry.details = self.details.get(row, nothing)
             yield entry
 
     def without(self, rows: Rows, others: Rows) -> Rows:
-        """The rows that are not the same event as one of the others. Each of those matches once."""
+        """Returns the rows that are not the same event as one of the others, which match once."""
         kinds: dict[object, int] = {}
-        kind_of = [
-            kinds.setdefault(shape[:4] if shape.event is Event.VALUES else shape[:3], len(kinds))
-            for shape in self._shapes
-        ]
+        kind_of = {}
+        for index in set(map(self._shape_of.__getitem__, chain(rows, others))):
+            shape = self._shapes[index]
+            keys = shape.keys if shape.event is Event.VALUES else ()
+            kind = (shape.event, shape.name, shape.thread, keys)
+            kind_of[index] = kinds.setdefault(kind, len(kinds))
 
         def key(row: int) -> int:
             what = kind_of[self._shape_of[row]] << 64 | self.steps[row] - NO_STEP
             return what << 64 | self.times[row] >> _BLUR_BITS
 
-        known, left = Counter(map(key, others)), array("I")
+        known = Counter(map(key, others))
+        left = array("I")
         for row in rows:
             exact = key(row)
             for near in (exact, exact - 1, exact + 1):
@@ -133,7 +143,7 @@ class Table:
 
 
 class Remains(NamedTuple):
-    """What a reader knows of a process's end beyond its events. Findings depend on it."""
+    """What a reader knows of a process's end beyond its events. The names are JSON keys."""
 
     #: What faulthandler wrote.
     stacks: str = ""
@@ -144,14 +154,19 @@ class Remains(NamedTuple):
 
     @classmethod
     def of(cls, timeline: Timeline) -> Remains:
-        attempts = timeline.state.attempts
-        died = timeline.now is None and bool(attempts) and not attempts[-1].end
+        """Returns what a reader has found out about the process."""
         header = timeline.header
+        liveness = timeline.liveness
+        died = liveness.now_ns is None and timeline.open_attempt is not None
         # Without a tail, a copy of a process that has only just died would pass for running.
-        silence = time.time_ns() - header.offset_ns - timeline.state.alive
-        recent = abs(silence) < (header.silence_seconds + 1) * 1e9
-        salvaged = bool(header.silence_seconds) and (timeline.salvaged or recent)
-        return cls(timeline.stacks, died and salvaged, died and bool(timeline.stacks))
+        silence_ns = time.time_ns() - header.offset_ns - timeline.state.alive
+        is_recent = abs(silence_ns) < (header.silence_seconds + 1) * 1e9
+        is_exact = bool(header.silence_seconds) and (liveness.is_recovered or is_recent)
+        return cls(
+            stacks=liveness.stacks,
+            salvaged=died and is_exact,
+            derived=died and bool(liveness.stacks),
+        )
 
 
 class Exported:
@@ -160,27 +175,91 @@ class Exported:
     def __init__(self) -> None:
         self.header: Header | None = None
         self.remains = Remains()
-        self.rows, self.sequence = array("I"), array("q")
+        self.rows = array("I")
+        self.sequence = array("q")
+
+    def update(self, other: Exported) -> None:
+        """Adds more lines of the same process."""
+        self.rows.extend(other.rows)
+        self.sequence.extend(other.sequence)
+        self.header = other.header or self.header
+        if any(other.remains):
+            self.remains = other.remains
 
     def in_order(self) -> Rows:
+        """Returns the rows in the order in which they were exported, without copies."""
         by_number = dict(zip(self.sequence, self.rows, strict=True))
         return array("I", map(by_number.__getitem__, sorted(by_number)))
+
+
+class LoggedCheckpoint(NamedTuple):
+    """A save or restore, as one worker's Orbax logged it."""
+
+    start_ns: int
+    end_ns: int
+    phase: str
+    step: int
+    #: Whether it is on Cloud Storage.
+    is_remote: bool
+
+
+class RunEvents:
+    """The events of one run, or of a part of one."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        #: The lines of an export, by role, rank and process id.
+        self.exported: defaultdict[tuple[str, int, str], Exported] = defaultdict(Exported)
+        #: Other lines, by role ("" where none is given) and rank, in no order.
+        self.loose: defaultdict[tuple[str, int], array[int]] = defaultdict(lambda: array("I"))
+        #: Entries of ml-goodput-measurement's log, which become rows once all are read: the time,
+        #: event code, step and name of each. They are sets, since saved logs may overlap.
+        self.logged: set[tuple[int, int, int, str]] = set()
+        self.checkpoints: set[LoggedCheckpoint] = set()
+
+    def __len__(self) -> int:
+        exported = sum(len(process.rows) for process in self.exported.values())
+        return exported + sum(map(len, self.loose.values()))
+
+    def update(self, other: RunEvents) -> None:
+        """Adds another part of the same run."""
+        for key, process in other.exported.items():
+            self.exported[key].update(process)
+        for rank, rows in other.loose.items():
+            self.loose[rank].extend(rows)
+        self.logged |= other.logged
+        self.checkpoints |= other.checkpoints
+
+
+class Source(NamedTuple):
+    """The lines of one file that name one run."""
+
+    #: An index into `ParsedEvents.files`.
+    file: int
+    #: Empty for the lines that name none.
+    run: str
 
 
 class ParsedEvents:
     """Everything that was read for one import."""
 
     def __init__(self, only_run: str | None = None) -> None:
-        self.table, self.only_run = Table(), only_run
-        #: By role, rank and process id.
-        self.exported: dict[tuple[str, int, str], Exported] = {}
-        #: Other lines, by role ("" where none is given) and rank, in no order.
-        self.loose: defaultdict[tuple[str, int], array[int]] = defaultdict(lambda: array("I"))
-        #: The names of the runs that the loose lines say they belong to.
-        self.runs: set[str] = set()
+        self.table = Table()
+        self.only_run = only_run
+        #: The names of the files so far. The last is being read.
+        self.files: list[str] = []
+        self.sources: dict[Source, RunEvents] = {}
         #: What was read and not used, to tell the user.
         self.ignored_fields: set[str] = set()
         self.skipped = 0
 
     def wants(self, run: str) -> bool:
+        """Says whether lines that name this run are to be imported."""
         return not run or self.only_run in (None, run)
+
+    def events_of(self, run: str) -> RunEvents:
+        """Returns where to put the present file's lines that name this run."""
+        source = Source(file=len(self.files) - 1, run=run)
+        if source not in self.sources:
+            self.sources[source] = RunEvents(self.table)
+        return self.sources[source]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import difflib
 import json
 import re
+import signal
 import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -16,17 +18,23 @@ from recorders.interchange.timestamps import NUMBER, parse_time
 
 
 def shown(value: Any) -> str:
-    """The value for a message: short, and with nothing that a terminal acts on."""
+    """Returns the value for a message: short, and with nothing that a terminal acts on."""
     text = str(value) if isinstance(value, Digits) else json.dumps(plain(value))
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def shown_list(values: Iterable[str]) -> str:
+    """Returns the first few values, in order, for a message."""
+    return ", ".join(map(shown, sorted(values)[:10]))
+
+
 def absent(value: Any) -> bool:
+    """Says whether a field counts as left out."""
     return value is None or value == ""
 
 
 def time(value: Any, field: str = "time") -> int:
-    """Epoch nanoseconds."""
+    """Reads a time, as epoch nanoseconds."""
     if absent(value):
         raise ValueError(f'"{field}" is missing')
     try:
@@ -36,6 +44,7 @@ def time(value: Any, field: str = "time") -> int:
 
 
 def whole(value: Any, field: str, low: int = NO_STEP + 1, high: int = -NO_STEP - 1) -> int:
+    """Reads a whole number from `low` to `high`."""
     number = value
     if isinstance(value, str) and len(value) < 64 and NUMBER.fullmatch(value.strip()):
         exact = Decimal(value)
@@ -48,7 +57,7 @@ def whole(value: Any, field: str, low: int = NO_STEP + 1, high: int = -NO_STEP -
 
 
 def number(value: Any, field: str) -> float:
-    """NaN and the infinities too, which strict JSON has only as strings."""
+    """Reads a float, and also NaN and the infinities, which strict JSON has only as strings."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -56,29 +65,48 @@ def number(value: Any, field: str) -> float:
 
 
 def seconds(value: Any, field: str) -> float:
+    """Reads a length of time."""
     if not 0 <= (amount := number(value, field)) < 1e9:
         raise ValueError(f'"{field}" must be a length of time in seconds, not {shown(value)}')
     return amount
 
 
 def text(value: Any, field: str) -> str:
+    """Reads text exactly as it is."""
     if isinstance(value, dict | list | bool):
         raise ValueError(f'"{field}" must be text, not {shown(value)}')
     return "" if value is None else clip(str(value), 1024)
 
 
 def tidy(value: Any, field: str) -> str:
-    """Text that may have been typed: spaces around it and the form of its accents do not count."""
+    """Reads text that may have been typed. Outer spaces and the form of accents do not count."""
     return unicodedata.normalize("NFC", text(value, field)).strip()
 
 
 def mapping(value: Any, field: str) -> dict[str, Any]:
+    """Reads a JSON object."""
     if not (absent(value) or isinstance(value, dict)):
         raise ValueError(f'"{field}" must be a JSON object, not {shown(value)}')
     return value or {}
 
 
+def signal_name(value: Any, field: str) -> str:
+    """Reads a signal, such as `SIGTERM`, `term`, 15 or `subprocess`'s -15, and returns its name."""
+    given = text(value, field).strip()
+    if not NUMBER.fullmatch(given):
+        name = "SIG" + given.upper().removeprefix("SIG")
+        return name if name in signal.Signals.__members__ else given
+    number = abs(whole(value, field))
+    if number not in signal.valid_signals():
+        raise ValueError(f'"{field}" cannot be {shown(value)}: give a name such as "SIGTERM"')
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
 def event(value: Any) -> Event:
+    """Reads the name of an event, in any letter case."""
     if absent(value):
         raise ValueError('"event" is missing')
     name = re.sub("[- ]", "_", text(value, "event").strip().upper().removeprefix("EVENT."))

@@ -36,7 +36,7 @@ _decode = json.JSONDecoder(parse_float=Digits).raw_decode
 
 
 def plain(value: Any) -> Any:
-    """The value as `json.loads` would have given it."""
+    """Returns the value as `json.loads` would have given it."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -54,7 +54,8 @@ class _Resumed(io.RawIOBase):
     """A stream with its first bytes put back. A pipe cannot seek."""
 
     def __init__(self, head: bytes, rest: IO[bytes] | gzip.GzipFile) -> None:
-        self._head, self._rest = head, rest
+        self._head = head
+        self._rest = rest
 
     def readable(self) -> bool:
         return True
@@ -79,10 +80,11 @@ def _text(stream: IO[bytes]) -> IO[str]:
 
 
 def objects(stream: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object of JSON Lines or of a JSON array, with its line's number. Raises BadLine."""
+    """Yields each object of JSON Lines or a JSON array, with its line's number. Raises BadLine."""
     number = 0
     try:
-        text, first = _text(stream), True
+        text = _text(stream)
+        first = True
         while line := text.readline(MAX_BYTES + 2):
             number += 1
             if not (content := line.strip(_BLANK)):
@@ -137,22 +139,31 @@ def _check(text: str, number: int) -> None:
 
 def _spread(text: IO[str], data: str, number: int) -> Iterator[tuple[int, dict[str, Any]]]:
     """Arrays and objects laid out over any number of lines. The limits hold for each object."""
-    position, inside, separated, more = 0, False, True, True
+    position = 0
+    inside = False
+    separated = True
+    more = True
     while True:
         while more and len(data) - position <= MAX_BYTES:
             piece = text.read(MAX_BYTES)
-            data, position, more = data[position:] + piece, 0, bool(piece)
+            data = data[position:] + piece
+            position = 0
+            more = bool(piece)
         if position == len(data):
             if inside:
                 raise BadLine(number, "the file ends before its closing ], so it was cut short")
             return
-        start, mark = position, data[position]
+        start = position
+        mark = data[position]
         if mark in _BLANK:
             position = _SPACE.match(data, position).end()  # type: ignore[union-attr]
         elif mark == ("]" if inside else "["):
-            position, inside, separated = position + 1, not inside, True
+            position += 1
+            inside = not inside
+            separated = True
         elif mark == "," and not separated:
-            position, separated = position + 1, True
+            position += 1
+            separated = True
         elif not separated:
             raise BadLine(number, "it is not valid JSON (a comma or ] is missing)")
         else:

@@ -52,6 +52,11 @@ _FIELDS = frozenset(
 )
 _CALLS = (Event.START_CALL, Event.END_CALL)
 _DETAILED = frozenset((*_CALLS, *WITH_NOTES, Event.SECTION_TIME, Event.GAP))
+#: Details that may be written in quotes, and how each is read.
+_NUMERIC_DETAILS: dict[str, Callable[[Any, str], float]] = {
+    **dict.fromkeys(("step", "code"), fields.whole),
+    **dict.fromkeys(("seconds", *validate.CAPACITY_DETAILS), fields.number),
+}
 _dump = json.JSONEncoder(allow_nan=False, default=str).encode
 
 
@@ -60,8 +65,10 @@ def _number(value: float) -> str:
 
 
 def lines(timeline: Timeline, entries: Iterable[Entry]) -> Iterator[str]:
-    """One process's lines: strict JSON in ASCII, each ending in a newline."""
-    header, job, remains = timeline.header, timeline.job, Remains.of(timeline)
+    """Yields one process's lines: strict JSON in ASCII, each ending in a newline."""
+    header = timeline.header
+    job = timeline.job
+    remains = Remains.of(timeline)
     who = {"rank": job.rank, "host": job.host, "role": job.role, "run": job.run}
     shared = _dump({**who, "metadata": strict_json(job.metadata), "process": header.id})[1:-1]
     fixed = {"format": format.VERSION, **asdict(header)}
@@ -98,28 +105,29 @@ class _Route(NamedTuple):
 
 
 class LineReader:
-    def __init__(self, haul: ParsedEvents) -> None:
-        self._haul, self._table = haul, haul.table
+    """Reads the lines of one file."""
+
+    def __init__(self, parsed: ParsedEvents) -> None:
+        self._parsed = parsed
+        self._table = parsed.table
         self._routes: dict[tuple[object, ...], _Route] = {}
         #: The last line's, as parsed and as JSON.
         self._metadata: Any = None
         self._metadata_text = ""
 
     def read(self, line: dict[str, Any]) -> None:
-        """Raises ValueError with the cause."""
+        """Adds one line. Raises ValueError with the cause."""
         if not line.keys() <= _FIELDS:
             line = {key.strip().lower(): value for key, value in line.items()}
-            self._haul.ignored_fields.update(line.keys() - _FIELDS)
+            self._parsed.ignored_fields.update(line.keys() - _FIELDS)
         get = line.get
         time = fields.time(get("time"))
         if (values := get("values")) is not None:
             values = _values(values)
         if (metadata := get("metadata")) != self._metadata:
             found = fields.mapping(metadata, "metadata")
-            self._metadata, self._metadata_text = (
-                metadata,
-                json.dumps(plain(found)) if found else "",
-            )
+            self._metadata = metadata
+            self._metadata_text = json.dumps(plain(found)) if found else ""
         key = (self._metadata_text, "seq" in line, *map(get, _COMMON), *(values or ()))
         try:
             route = self._routes[key]
@@ -128,7 +136,7 @@ class LineReader:
         except TypeError:
             route = self._route(line, values or ())
         if route.append is None:
-            self._haul.skipped += 1
+            self._parsed.skipped += 1
             return
         step = get("step")
         if type(step) is not int or not NO_STEP < step < -NO_STEP:
@@ -138,13 +146,7 @@ class LineReader:
         if route.event in _DETAILED and (details := _details(route.event, line)):
             self._table.details[row] = details
         if route.process:
-            route.process.sequence.append(fields.whole(line["seq"], "seq", 0))
-            if "header" in line:
-                route.process.header = _header(line["header"], line["process"])
-            if "remains" in line:
-                found = fields.mapping(line["remains"], "remains")
-                flags = (bool(found.get(name)) for name in Remains._fields[1:])
-                route.process.remains = Remains(str(found.get("stacks") or ""), *flags)
+            _read_export_fields(route.process, line)
 
     def _route(self, line: dict[str, Any], keys: Iterable[str]) -> _Route:
         def whole(field: str, low: int, high: int) -> int:
@@ -157,28 +159,50 @@ class LineReader:
         def text(field: str) -> str:
             return (fields.text if exact else fields.tidy)(line.get(field), field)
 
-        haul, event = self._haul, fields.event(line.get("event"))
+        event = fields.event(line.get("event"))
         name = clip(text("name") or text("custom_badput_event_type"))
-        rank, role, run = whole("rank", 0, MAX_RANKS - 1), text("role"), text("run")
+        rank = whole("rank", 0, MAX_RANKS - 1)
+        role = text("role")
+        run = text("run")
         if depth(line.get("metadata")) > MAX_DEPTH:
             raise ValueError(f'the nesting of "metadata" is too deep: over {MAX_DEPTH} levels')
-        facts = Facts(text("host"), whole("world_size", 1, MAX_RANKS), run, self._metadata_text)
+        facts = Facts(
+            host=text("host"),
+            world_size=whole("world_size", 1, MAX_RANKS),
+            run=run,
+            metadata=self._metadata_text,
+        )
         shape = self._table.intern(
             Shape(
-                event,
-                name if name and event in NAME_KINDS else None,
-                whole("thread", 0, THREAD_MASK),
-                tuple(keys),
-                facts,
+                event=event,
+                name=name if name and event in NAME_KINDS else None,
+                thread=whole("thread", 0, THREAD_MASK),
+                keys=tuple(keys),
+                facts=facts,
             )
         )
-        if not haul.wants(run):
-            return _Route(shape, event, None, None)
+        if not self._parsed.wants(run):
+            return _Route(shape=shape, event=event, append=None, process=None)
+        events = self._parsed.events_of(run)
         if exact:
-            exported = haul.exported.setdefault((role, rank, process), Exported())
-            return _Route(shape, event, exported.rows.append, exported)
-        haul.runs.add(run)
-        return _Route(shape, event, haul.loose[role, rank].append, None)
+            exported = events.exported[role, rank, process]
+            return _Route(shape=shape, event=event, append=exported.rows.append, process=exported)
+        return _Route(
+            shape=shape, event=event, append=events.loose[role, rank].append, process=None
+        )
+
+
+def _read_export_fields(process: Exported, line: dict[str, Any]) -> None:
+    process.sequence.append(fields.whole(line["seq"], "seq", 0))
+    if "header" in line:
+        process.header = _header(line["header"], line["process"])
+    if "remains" in line:
+        found = fields.mapping(line["remains"], "remains")
+        process.remains = Remains(
+            stacks=str(found.get("stacks") or ""),
+            salvaged=bool(found.get("salvaged")),
+            derived=bool(found.get("derived")),
+        )
 
 
 def _values(given: Any) -> dict[str, float]:
@@ -211,13 +235,11 @@ def _details(event: Event, line: dict[str, Any]) -> dict[str, Any]:
         # With no id, an end is paired with the start of the same name.
         number = details.get("id", zlib.crc32(repr(call).encode()))
         return {**call, "id": fields.whole(number, "id")}
-    for key, convert in (
-        ("step", fields.whole),
-        ("code", fields.whole),
-        ("seconds", fields.number),
-    ):
+    for key, convert in _NUMERIC_DETAILS.items():
         if isinstance(details.get(key), str):
             details[key] = convert(details[key], key)
+    if not fields.absent(details.get("signal")):
+        details["signal"] = fields.signal_name(details["signal"], "signal")
     if wrong := sorted(details.keys() - validate.details(details).keys()):
         key = wrong[0]
         raise ValueError(f"the detail {fields.shown(key)} cannot be {fields.shown(details[key])}")

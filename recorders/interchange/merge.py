@@ -17,14 +17,16 @@ from recorders.analysis.timeline.timeline import Timeline
 from recorders.config.schema import Config
 from recorders.events import Entry, Event
 from recorders.interchange import event_order
-from recorders.interchange.event_table import Exported, Facts, ParsedEvents, Remains, Rows, Table
+from recorders.interchange.event_table import Exported, Facts, Remains, Rows, RunEvents, Table
 from recorders.interchange.timestamps import LIMIT_NS
 from recorders.job.model import DEFAULT_ROLE, Job
-from recorders.journal import file_names
+from recorders.journal import file_names, format
 
-#: A header's `birth`, which no live process can match. Only journals marked so are ever replaced.
-#: The other two are made of loose lines, with a world size that they gave or that was counted.
-_IMPORTED, _SIZED, _COUNTED = "imported", "imported: sized", "imported: counted"
+#: Only journals whose `origin` is one of these three are ever replaced. The first comes from an
+#: export. The others are made of loose lines, with a world size that they gave or that was counted.
+_IMPORTED = format.IMPORTED
+_SIZED = f"{_IMPORTED}: sized"
+_COUNTED = f"{_IMPORTED}: counted"
 _MARGIN_NS = 1000
 _Rank = tuple[str, int]
 
@@ -39,6 +41,8 @@ class Known(Protocol):
 
 
 class Draft(NamedTuple):
+    """A journal that is to be written."""
+
     header: Header
     rows: Rows
     remains: Remains = Remains()
@@ -46,19 +50,21 @@ class Draft(NamedTuple):
 
 @dataclass
 class Plan:
+    """What an import changes in a run."""
+
     write: list[Draft] = field(default_factory=list)
     #: Journals of earlier imports whose events are now in others.
     remove: list[Header] = field(default_factory=list)
     new_events: int = 0
 
 
-def plan(haul: ParsedEvents, known: Sequence[Known], run: str) -> Plan:
-    """`run` names the run where the lines do not."""
-    planner = _Planner(haul.table, known, run)
-    for (role, rank, process), exported in sorted(haul.exported.items()):
+def plan(events: RunEvents, known: Sequence[Known], run: str) -> Plan:
+    """Returns what to write and remove. `run` names the run where the lines do not."""
+    planner = _Planner(events.table, known, run)
+    for (role, rank, process), exported in sorted(events.exported.items()):
         planner.add_exported((role or DEFAULT_ROLE, rank), process, exported)
-    if haul.loose:
-        planner.add_loose(_with_roles(haul, known))
+    if events.loose:
+        planner.add_loose(_with_roles(events, known))
     return planner.plan
 
 
@@ -67,36 +73,39 @@ def _rank(header: Header) -> _Rank:
 
 
 def _is_loose(header: Header) -> bool:
-    return header.birth in (_SIZED, _COUNTED)
+    return header.origin in (_SIZED, _COUNTED)
 
 
 def _period(timeline: Timeline) -> tuple[int, int]:
-    state, header = timeline.state, timeline.header
+    """Returns the first and last epoch times of a process."""
+    state = timeline.state
+    header = timeline.header
     start = state.attempts[0].start.time if state.attempts else header.start_ns
     # Its first heartbeat comes before its first attempt.
     start = min(start, header.start_ns or start)
-    return start + header.offset_ns, max(start, state.alive, state.last) + header.offset_ns
+    return start + header.offset_ns, max(start, timeline.last_seen_ns) + header.offset_ns
 
 
-def _with_roles(haul: ParsedEvents, known: Sequence[Known]) -> dict[_Rank, Rows]:
+def _with_roles(events: RunEvents, known: Sequence[Known]) -> dict[_Rank, Rows]:
     """Gives each line with no role that of its rank's other lines, unless it is another process."""
-    table = haul.table
-    if not known and not any(role for role, _ in haul.loose):
-        return {(DEFAULT_ROLE, number): rows for (_, number), rows in haul.loose.items()}
+    table = events.table
+    if not known and not any(role for role, _ in events.loose):
+        return {(DEFAULT_ROLE, number): rows for (_, number), rows in events.loose.items()}
 
     def first_start(rows: Rows) -> int:
         starts = (table.times[r] for r in rows if table.shape(r).event is Event.START_JOB)
         return min(starts, default=LIMIT_NS)
 
-    named = {rank: rows for rank, rows in haul.loose.items() if rank[0]}
-    roles, earlier = defaultdict(set), defaultdict(set)
+    named = {rank: rows for rank, rows in events.loose.items() if rank[0]}
+    roles = defaultdict(set)
+    earlier = defaultdict(set)
     for role, number in named:
         roles[number].add(role)
     for process in known:
         earlier[process.timeline.job.rank].add(process.timeline.job.role)
     everywhere = {role for role, _ in named}
     result: dict[_Rank, Rows] = dict(named)
-    for (role, number), rows in haul.loose.items():
+    for (role, number), rows in events.loose.items():
         if role:
             continue
         start = first_start(rows)
@@ -114,21 +123,22 @@ def _with_roles(haul: ParsedEvents, known: Sequence[Known]) -> dict[_Rank, Rows]
 
 
 def _merged(facts: Sequence[Facts]) -> Facts:
-    """The first host, size and run that are given, and all of the metadata."""
+    """Returns the first host, size and run that are given, and all of the metadata."""
     metadata: dict[str, Any] = {}
     for text in dict.fromkeys(item.metadata for item in facts):
         metadata.update(json.loads(text or "{}"))
     return Facts(
-        next((item.host for item in facts if item.host), ""),
-        next((item.world_size for item in facts if item.world_size), 0),
-        next((item.run for item in facts if item.run), ""),
-        json.dumps(metadata),
+        host=next((item.host for item in facts if item.host), ""),
+        world_size=next((item.world_size for item in facts if item.world_size), 0),
+        run=next((item.run for item in facts if item.run), ""),
+        metadata=json.dumps(metadata),
     )
 
 
 class _Planner:
     def __init__(self, table: Table, known: Sequence[Known], run: str) -> None:
-        self._table, self._run = table, run
+        self._table = table
+        self._run = run
         self._known = {file_names.stem_of(p.timeline.header): p for p in known}
         self._drafts: dict[str, Draft] = {}
         self._removed: list[Header] = []
@@ -146,30 +156,43 @@ class _Planner:
 
     def _load(self, process: Known) -> Rows:
         header = process.timeline.header
-        job, size = header.job, 0 if header.birth == _COUNTED else header.job.world_size
-        facts = Facts(job.host, size, job.run, json.dumps(job.metadata))
+        job = header.job
+        size = 0 if header.origin == _COUNTED else header.job.world_size
+        facts = Facts(
+            host=job.host, world_size=size, run=job.run, metadata=json.dumps(job.metadata)
+        )
         return self._table.extend(process.entries(), facts)
 
     def _header(self, rank: _Rank, process: str, rows: Rows, facts: Facts) -> Header:
         job = Job(
-            facts.run or self._run,
-            rank[1],
-            max(facts.world_size, rank[1] + 1),
+            run=facts.run or self._run,
+            rank=rank[1],
+            world_size=max(facts.world_size, rank[1] + 1),
             role=rank[0],
             leader=rank[1] == 0,
             host=facts.host,
             metadata=json.loads(facts.metadata),
         )
         start = self._table.times[rows[0]]
-        return Header(process, job, start, window_seconds=Config.window_seconds, birth=_IMPORTED)
+        return Header(
+            id=process,
+            job=job,
+            start_ns=start,
+            window_seconds=Config.window_seconds,
+            origin=_IMPORTED,
+        )
 
     def add_exported(self, rank: _Rank, process: str, exported: Exported) -> None:
-        table, rows = self._table, exported.in_order()
+        """Plans the journal of an exported process, unless the run has all of it already."""
+        table = self._table
+        rows = exported.in_order()
         header = self._header(rank, process, rows, self._facts(rows))
-        stem, fixed = file_names.stem_of(header), exported.header
-        fresh, remains = rows, exported.remains
+        stem = file_names.stem_of(header)
+        fixed = exported.header
+        fresh = rows
+        remains = exported.remains
         if before := self._known.get(stem):
-            if not before.timeline.header.birth.startswith(_IMPORTED):
+            if not before.timeline.header.origin.startswith(_IMPORTED):
                 return
             old = self._load(before)
             if not (fresh := table.without(rows, old)):
@@ -186,16 +209,17 @@ class _Planner:
             lines = header.job
             job = replace(fixed.job, role=lines.role, rank=lines.rank, host=lines.host)
             job = replace(job, run=lines.run, metadata=lines.metadata)
-            birth = fixed.birth if _is_loose(fixed) else _IMPORTED
-            header = replace(fixed, job=job, birth=birth, ring_dir="")
-        first, last = (pick(map(table.times.__getitem__, rows)) for pick in (min, max))
+            origin = fixed.origin if _is_loose(fixed) else _IMPORTED
+            header = replace(fixed, job=job, birth="", origin=origin, ring_dir="")
+        first = min(map(table.times.__getitem__, rows))
+        last = max(map(table.times.__getitem__, rows))
         if not last - LIMIT_NS < header.offset_ns <= first:
             header = replace(header, start_ns=first, offset_ns=0, clock="")
         self._new += len(fresh)
         self._drafts[stem] = Draft(header, rows, remains)
 
     def _processes(self) -> Iterator[tuple[Header, tuple[int, int]]]:
-        """All that the run will have, with their first and last times."""
+        """Yields all processes that the run will have, with their first and last times."""
         for stem, process in self._known.items():
             if stem not in self._drafts:
                 yield process.timeline.header, _period(process.timeline)
@@ -208,6 +232,14 @@ class _Planner:
         return self._drafts[stem].rows if stem in self._drafts else self._load(self._known[stem])
 
     def add_loose(self, ranks: dict[_Rank, Rows]) -> None:
+        """Plans a journal for each attempt among lines that are not from an export."""
+        ordered = self._with_earlier_imports(ranks)
+        if ordered:
+            self._draft_attempts(ordered)
+            self._place()
+
+    def _with_earlier_imports(self, ranks: dict[_Rank, Rows]) -> dict[_Rank, Rows]:
+        """Returns all rows, in order, of each rank with new ones, and drops its old journals."""
         table = self._table
         present = defaultdict(list)
         for header, period in self._processes():
@@ -230,7 +262,10 @@ class _Planner:
                 self._drafts.pop(file_names.stem_of(header), None)
                 if self._known.pop(file_names.stem_of(header), None):
                     self._removed.append(header)
+        return ordered
 
+    def _draft_attempts(self, ordered: dict[_Rank, Rows]) -> None:
+        table = self._table
         # What some lines say of the job holds for the rest.
         given = {rank: [s.facts for s in table.shapes(rows)] for rank, rows in ordered.items()}
         everyone = _merged(list(itertools.chain.from_iterable(given.values())))
@@ -243,10 +278,8 @@ class _Planner:
                 seed = repr((rank, table.times[attempt[0]], facts.host)).encode()
                 process = file_names.new_id(0, hashlib.sha256(seed).hexdigest()[:12])
                 header = self._header(rank, process, attempt, facts)
-                header = replace(header, birth=_SIZED if own.world_size else _COUNTED)
+                header = replace(header, origin=_SIZED if own.world_size else _COUNTED)
                 self._drafts[file_names.stem_of(header)] = Draft(header, attempt)
-        if ordered:
-            self._place()
 
     def _place(self) -> None:
         """Settles the leader and the world sizes, which depend on all ranks."""
@@ -258,24 +291,24 @@ class _Planner:
         )[-1]
         # Ranks count across roles unless two roles have the same one.
         across = len({number for _, number in ranks}) == len(ranks)
-        largest = sorted(processes, key=lambda item: -_claim(item[0]))
+        largest = sorted(processes, key=lambda item: -_least_world_size(item[0]))
         for header, (low, high) in processes:
             if not _is_loose(header):
                 continue
             job = header.job
             beside = (
-                _claim(other)
+                _least_world_size(other)
                 for other, (start, end) in largest
                 if (across or other.job.role == job.role)
                 and (other is header or (start < high and low < end) or start == low)
             )
-            size = next(beside) if header.birth == _COUNTED else job.world_size
+            size = next(beside) if header.origin == _COUNTED else job.world_size
             placed = replace(job, world_size=size, leader=_rank(header) == (first_role, 0))
             if placed != job:
                 draft = Draft(replace(header, job=placed), self._rows_of(header))
                 self._drafts[file_names.stem_of(header)] = draft
 
 
-def _claim(header: Header) -> int:
-    """The least world size that this process shows."""
-    return header.job.rank + 1 if header.birth == _COUNTED else header.job.world_size
+def _least_world_size(header: Header) -> int:
+    """Returns the least world size that this process shows."""
+    return header.job.rank + 1 if header.origin == _COUNTED else header.job.world_size

@@ -5,158 +5,197 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from recorders._encoding import NO_STEP, clip
-from recorders.events import Event
+from recorders.events import PHASES, Event
 from recorders.interchange import fields
-from recorders.interchange.event_table import ParsedEvents, Shape
+from recorders.interchange.event_table import LoggedCheckpoint, ParsedEvents, RunEvents, Shape
 from recorders.interchange.timestamps import LIMIT_NS
 
+#: Our start and end, by their name for the span.
+_CUSTOM = (Event.START_CUSTOM_BADPUT_EVENT, Event.END_CUSTOM_BADPUT_EVENT)
 _SPANS = {
-    "job": "JOB",
-    "tpu_init": "ACCELERATOR_INIT",
-    "training_prep": "TRAINING_PREPARATION",
-    "data_loading": "DATA_LOADING",
-    "custom_badput_event": "CUSTOM_BADPUT_EVENT",
-    "elastic_wait": "CUSTOM_BADPUT_EVENT",
-    "elastic_reinit": "CUSTOM_BADPUT_EVENT",
+    "job": (Event.START_JOB, Event.END_JOB),
+    "tpu_init": PHASES["accelerator_init"],
+    "training_prep": PHASES["training_preparation"],
+    "data_loading": PHASES["data_loading"],
+    "custom_badput_event": _CUSTOM,
+    "elastic_wait": _CUSTOM,
+    "elastic_reinit": _CUSTOM,
 }
-#: By the key that holds the time: the event, and the span's name in their words.
+#: By the key that holds the time: our event, and their name for the span.
 _KEYS = {
-    f"{theirs}_{edge}_time": (Event[f"{edge.upper()}_{ours}"], theirs)
-    for theirs, ours in _SPANS.items()
-    for edge in ("start", "end")
-} | {"step_start_time": (Event.START_STEP, "step")}
+    **{f"{span}_start_time": (start, span) for span, (start, _) in _SPANS.items()},
+    **{f"{span}_end_time": (end, span) for span, (_, end) in _SPANS.items()},
+    "step_start_time": (Event.START_STEP, "step"),
+}
 #: By `event_type`: our phase, and how the keys of its start and duration begin.
 _CHECKPOINTS = {
-    "save": ("CHECKPOINT_SAVE", "checkpoint_manager_blocking"),
-    "restore": ("CHECKPOINT_RESTORE", "checkpoint_manager"),
-    "emergency_restore": ("CHECKPOINT_RESTORE", "checkpoint_manager"),
+    "save": ("checkpoint_save", "checkpoint_manager_blocking"),
+    "restore": ("checkpoint_restore", "checkpoint_manager"),
+    "emergency_restore": ("checkpoint_restore", "checkpoint_manager"),
 }
-_SIGNS = frozenset(("jsonPayload", "textPayload", "protoPayload", "logName", "job_name", *_KEYS))
+_TELLING_KEYS = frozenset(
+    ("jsonPayload", "textPayload", "protoPayload", "logName", "job_name", *_KEYS)
+)
 _STARTING_UP = (
     Event.START_ACCELERATOR_INIT,
     Event.START_TRAINING_PREPARATION,
     Event.START_CHECKPOINT_RESTORE,
 )
-_BACKGROUND = 1
+_PREFETCH_THREAD = 1
 
 
-def recognises(entry: dict[str, Any]) -> bool:
-    return "event" not in entry and not _SIGNS.isdisjoint(entry)
+class _Logged(NamedTuple):
+    time_ns: int
+    #: The event's value, since events cannot be sorted.
+    code: int
+    step: int = NO_STEP
+    name: str = ""
 
 
-class GoodputReader:
-    """Gathers entries, in any order; `finish` turns them into the events of rank 0."""
-
-    def __init__(self, haul: ParsedEvents) -> None:
-        self._haul = haul
-        #: Time, event code, step and name. A set, since saved logs may overlap.
-        self._events: set[tuple[int, int, int, str]] = set()
-        #: By phase, step and whether it is on Cloud Storage: each worker's start and end.
-        self._checkpoints: defaultdict[object, set[tuple[int, int, str]]] = defaultdict(set)
-
-    def read(self, entry: dict[str, Any]) -> None:
-        """Raises ValueError with the cause."""
-        payload = fields.mapping(entry.get("jsonPayload", entry), "jsonPayload")
-        job = fields.tidy(payload.get("job_name"), "job_name")
-        if self._haul.wants(job) and (self._read_event(payload) or self._read_checkpoint(payload)):
-            self._haul.runs.add(job)
-        else:
-            self._haul.skipped += 1
-
-    def _read_event(self, payload: dict[str, Any]) -> bool:
-        keys = [key for key in payload if key in _KEYS]
-        for key in keys:
-            (event, name), step = _KEYS[key], NO_STEP
-            if event is Event.START_STEP:
-                step = fields.whole(payload.get("step_count"), "step_count")
-            if name == "custom_badput_event":
-                name = clip(fields.tidy(payload.get(f"{name}_type"), f"{name}_type")) or "unknown"
-            elif not name.startswith("elastic"):
-                name = ""
-            self._events.add((fields.time(payload[key], key), event.value, step, name))
-        return bool(keys)
-
-    def _read_checkpoint(self, payload: dict[str, Any]) -> bool:
-        if (kind := str(payload.get("event_type"))) not in _CHECKPOINTS:
-            return False
-        phase, prefix = _CHECKPOINTS[kind]
-        began, took = f"{prefix}_start_time", f"{prefix}_duration_secs"
-        if fields.absent(payload.get(began)) or fields.absent(payload.get(took)):
-            return False
-        start = fields.time(payload[began], began)
-        end = min(LIMIT_NS - 1, start + round(fields.seconds(payload[took], took) * 1e9))
-        step = payload.get("step")
-        step = None if fields.absent(step) else fields.whole(step, "step")
-        remote = str(payload.get("directory")).startswith("gs://")
-        self._checkpoints[phase, step, remote].add((start, end, phase))
-        return True
-
-    def finish(self) -> None:
-        steps = sorted(time for time, code, _, _ in self._events if code == Event.START_STEP.value)
-
-        def next_step(time: int) -> float:
-            index = bisect_right(steps, time)
-            return steps[index] if index < len(steps) else math.inf
-
-        for spans in self._checkpoints.values():
-            for start, end, phase in _averaged(sorted(spans)):
-                # The mean of several workers can reach past the leader's next step.
-                for edge, time in (("START", start), ("END", int(min(end, next_step(start))))):
-                    self._events.add((time, Event[f"{edge}_{phase}"].value, NO_STEP, ""))
-        events = sorted(self._events)
-        events += [(time, Event.START_JOB.value, NO_STEP, "") for time in _restarts(events)]
-
-        # The log does not tell threads apart. Loading that a step did not wait for is prefetching.
-        ahead, began = set(), None
-        for index, (time, code, _, _) in enumerate(events):
-            if code in (Event.START_DATA_LOADING.value, Event.START_JOB.value):
-                began = index if code == Event.START_DATA_LOADING.value else None
-            elif code == Event.END_DATA_LOADING.value and began is not None:
-                if next_step(events[began][0]) < time:
-                    ahead |= {began, index}
-                began = None
-        # That library pairs custom events whatever their letter case.
-        spelling: dict[str, str] = {}
-        table = self._haul.table
-        for index, (time, code, step, name) in enumerate(events):
-            name = spelling.setdefault(name.upper(), name)
-            shape = Shape(Event(code), name or None, _BACKGROUND if index in ahead else 0)
-            self._haul.loose["", 0].append(table.add(time, table.intern(shape), step))
+def is_log_entry(entry: dict[str, Any]) -> bool:
+    """Says whether an object is from Cloud Logging, and not one of our lines."""
+    return "event" not in entry and not _TELLING_KEYS.isdisjoint(entry)
 
 
-def _averaged(spans: list[tuple[int, int, str]]) -> list[tuple[int, int, str]]:
-    """Spans that overlap are one operation, as each worker saw it."""
-    groups: list[list[tuple[int, int, str]]] = []
-    reach = -1
-    for span in spans:
-        if span[0] >= reach:
-            groups.append([])
-        groups[-1].append(span)
-        reach = max(reach, span[1])
-    return [
-        (
-            sum(s[0] for s in group) // len(group),
-            sum(s[1] for s in group) // len(group),
-            group[0][2],
+def read_entry(parsed: ParsedEvents, entry: dict[str, Any]) -> None:
+    """Keeps what an entry says for `add_rows`. Raises ValueError with the cause."""
+    payload = fields.mapping(entry.get("jsonPayload", entry), "jsonPayload")
+    run = fields.tidy(payload.get("job_name"), "job_name")
+    if not parsed.wants(run):
+        parsed.skipped += 1
+    elif events := list(_events_in(payload)):
+        parsed.events_of(run).logged.update(events)
+    elif checkpoint := _checkpoint_in(payload):
+        parsed.events_of(run).checkpoints.add(checkpoint)
+    else:
+        parsed.skipped += 1
+
+
+def _events_in(payload: dict[str, Any]) -> Iterator[_Logged]:
+    for key in filter(_KEYS.__contains__, payload):
+        event, span = _KEYS[key]
+        step = NO_STEP
+        name = ""
+        if event is Event.START_STEP:
+            step = fields.whole(payload.get("step_count"), "step_count")
+        elif span == "custom_badput_event":
+            name = clip(fields.tidy(payload.get(f"{span}_type"), f"{span}_type")) or "unknown"
+        elif event in _CUSTOM:
+            name = span
+        yield _Logged(fields.time(payload[key], key), event.value, step, name)
+
+
+def _checkpoint_in(payload: dict[str, Any]) -> LoggedCheckpoint | None:
+    kind = str(payload.get("event_type"))
+    if kind not in _CHECKPOINTS:
+        return None
+    phase, prefix = _CHECKPOINTS[kind]
+    start_key = f"{prefix}_start_time"
+    length_key = f"{prefix}_duration_secs"
+    if fields.absent(payload.get(start_key)) or fields.absent(payload.get(length_key)):
+        return None
+    start_ns = fields.time(payload[start_key], start_key)
+    length_ns = round(fields.seconds(payload[length_key], length_key) * 1e9)
+    step = payload.get("step")
+    return LoggedCheckpoint(
+        start_ns=start_ns,
+        end_ns=min(LIMIT_NS - 1, start_ns + length_ns),
+        phase=phase,
+        step=NO_STEP if fields.absent(step) else fields.whole(step, "step"),
+        is_remote=str(payload.get("directory")).startswith("gs://"),
+    )
+
+
+def add_rows(run: RunEvents) -> None:
+    """Turns the run's log entries, which came in any order, into the events of rank 0."""
+    logged = set(map(_Logged._make, run.logged))
+    step_starts = sorted(item.time_ns for item in logged if item.code == Event.START_STEP.value)
+    logged.update(_checkpoint_events(run.checkpoints, step_starts))
+    events = sorted(logged)
+    events += [_Logged(time_ns, Event.START_JOB.value) for time_ns in _unlogged_starts(events)]
+    prefetching = _prefetching(events, step_starts)
+    # That library pairs custom events whatever their letter case.
+    spellings: dict[str, str] = {}
+    for index, item in enumerate(events):
+        shape = Shape(
+            event=Event(item.code),
+            name=spellings.setdefault(item.name.upper(), item.name) or None,
+            thread=_PREFETCH_THREAD if index in prefetching else 0,
         )
-        for group in groups
-    ]
+        run.loose["", 0].append(run.table.add(item.time_ns, run.table.intern(shape), item.step))
 
 
-def _restarts(events: list[tuple[int, int, int, str]]) -> list[int]:
-    """When attempts began that logged no start. That library goes by the step number alone."""
+def _next_step(step_starts: list[int], time_ns: int) -> float:
+    index = bisect_right(step_starts, time_ns)
+    return step_starts[index] if index < len(step_starts) else math.inf
+
+
+def _checkpoint_events(
+    checkpoints: Iterable[LoggedCheckpoint], step_starts: list[int]
+) -> Iterator[_Logged]:
+    """Yields one start and end for each operation, at the mean of its workers' times."""
+    by_target = defaultdict(list)
+    for checkpoint in sorted(checkpoints):
+        by_target[checkpoint.phase, checkpoint.step, checkpoint.is_remote].append(checkpoint)
+    for same_target in by_target.values():
+        for workers in _overlapping(same_target):
+            start, end = PHASES[workers[0].phase]
+            start_ns = sum(worker.start_ns for worker in workers) // len(workers)
+            end_ns = sum(worker.end_ns for worker in workers) // len(workers)
+            yield _Logged(start_ns, start.value)
+            # The mean of several workers can reach past the leader's next step.
+            yield _Logged(int(min(end_ns, _next_step(step_starts, start_ns))), end.value)
+
+
+def _overlapping(checkpoints: list[LoggedCheckpoint]) -> list[list[LoggedCheckpoint]]:
+    """Groups sorted spans that overlap. Each group is one operation, as each worker saw it."""
+    groups: list[list[LoggedCheckpoint]] = []
+    end_ns = -1
+    for checkpoint in checkpoints:
+        if checkpoint.start_ns >= end_ns:
+            groups.append([])
+        groups[-1].append(checkpoint)
+        end_ns = max(end_ns, checkpoint.end_ns)
+    return groups
+
+
+def _prefetching(events: list[_Logged], step_starts: list[int]) -> set[int]:
+    """Returns the indexes of data loading that no step waited for. The log shows no threads."""
+    found = set()
+    start = None
+    for index, item in enumerate(events):
+        if item.code == Event.START_DATA_LOADING.value:
+            start = index
+        elif item.code == Event.START_JOB.value:
+            start = None
+        elif item.code == Event.END_DATA_LOADING.value and start is not None:
+            if _next_step(step_starts, events[start].time_ns) < item.time_ns:
+                found |= {start, index}
+            start = None
+    return found
+
+
+def _unlogged_starts(events: list[_Logged]) -> list[int]:
+    """Returns when attempts began that logged no start. That library goes by step numbers alone."""
     found = []
-    previous = first_sign = None
-    for time, code, step, name in events:
-        if code == Event.START_JOB.value:
-            previous = None
-        elif code == Event.START_STEP.value:
-            if previous is not None and step < previous + (first_sign is not None):
-                found.append(time if first_sign is None else first_sign)
-            previous, first_sign = step, None
-        elif first_sign is None and (Event(code) in _STARTING_UP or name.startswith("elastic_")):
-            first_sign = time
+    previous_step = None
+    starting_up_ns = None
+    for item in events:
+        event = Event(item.code)
+        if event is Event.START_JOB:
+            previous_step = None
+        elif event is Event.START_STEP:
+            if previous_step is not None:
+                if starting_up_ns is not None and item.step <= previous_step:
+                    found.append(starting_up_ns)
+                elif item.step < previous_step:
+                    found.append(item.time_ns)
+            previous_step = item.step
+            starting_up_ns = None
+        elif starting_up_ns is None and (event in _STARTING_UP or item.name.startswith("elastic_")):
+            starting_up_ns = item.time_ns
     return found

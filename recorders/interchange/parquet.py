@@ -24,16 +24,18 @@ def _valid(text: str) -> str:
 
 
 def write_parquet(processes: Iterable[tuple[Timeline, Iterable[Entry]]], file: BinaryIO) -> None:
-    """Raises RecordersError if pyarrow is missing."""
+    """Writes each process's entries as rows. Raises RecordersError if pyarrow is missing."""
     try:
         import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
         import pyarrow.parquet as pq  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:
         raise RecordersError(
-            f"Parquet needs pyarrow ({error}). Run: pip install 'recorders[parquet]'"
+            f"Parquet needs pyarrow ({error}). In a clone of recorders, run: "
+            'pip install ".[parquet]"'
         ) from error
 
-    text, whole = pa.string(), pa.int64()
+    text = pa.string()
+    whole = pa.int64()
     schema = pa.schema(
         [
             # Spark and BigQuery do not read timestamps in nanoseconds.

@@ -10,19 +10,18 @@ import struct
 import zlib
 from array import array
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
-from recorders._encoding import NOTED, RECORD, Batch
+from recorders._encoding import NOTED, RECORD, Batch, any_top_bit
 from recorders.analysis.timeline.dispatch import Note
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.rollup import Part, Rollup
-from recorders.analysis.timeline.settings import Rates, StallLimits
 from recorders.analysis.timeline.state import Totals
 from recorders.errors import JournalError
 from recorders.events import Event
-from recorders.job.model import Job
 from recorders.journal import validate
+from recorders.journal.annotations import from_json
 from recorders.journal.file_names import behind_name as behind_name
 from recorders.journal.file_names import new_id as new_id
 from recorders.journal.file_names import prefix_of as prefix_of
@@ -30,11 +29,13 @@ from recorders.journal.file_names import stem_of as stem_of
 
 VERSION = 1
 #: Rollups are derived from the records. A reader ignores those of another version and replays the
-#: records, so raise this whenever the meter's state or its arithmetic changes.
+#: records, so raise this whenever a rollup's layout changes. Its state has a revision of its own.
 ROLLUP_VERSION = 1
 
 MAGIC = b"\xabRJ"
-HEADER, BATCH, ROLLUP = MAGIC + b"H", MAGIC + b"B", MAGIC + b"R"
+HEADER = MAGIC + b"H"
+BATCH = MAGIC + b"B"
+ROLLUP = MAGIC + b"R"
 MAX_PAYLOAD = 16 << 20
 #: Kind, the payload's length and CRC-32, and the CRC-32 of those twelve bytes.
 _FRAME = struct.Struct("<4sIII")
@@ -43,7 +44,10 @@ _BATCH = struct.Struct("<qI")
 #: The version, the CRC-32 of the frames it stands for, and the lengths of the index and state.
 _ROLLUP = struct.Struct("<IIII")
 
-_T = TypeVar("_T")
+#: How the `origin` of every imported journal begins.
+IMPORTED = "imported"
+#: The byte of a record whose top bit is `NOTED`.
+_CODE_BYTE = 16
 
 
 class Frame(NamedTuple):
@@ -54,6 +58,7 @@ class Frame(NamedTuple):
 
 
 def frame(kind: bytes, payload: bytes) -> bytes:
+    """Returns the payload with its kind, length and checksums in front."""
     front = _FRAME.pack(kind, len(payload), zlib.crc32(payload), 0)[:12]
     return front + zlib.crc32(front).to_bytes(4, "little") + payload
 
@@ -64,7 +69,7 @@ def _is_front(data: bytes, start: int) -> bool:
 
 
 def frame_at(data: bytes, start: int) -> Frame | None:
-    """The frame that starts there, if it is whole and intact."""
+    """Returns the frame that starts there, if it is whole and intact."""
     if not _is_front(data, start):
         return None
     kind, length, check, _ = _FRAME.unpack_from(data, start)
@@ -82,7 +87,7 @@ def frame_at(data: bytes, start: int) -> Frame | None:
 
 
 def next_frame(data: bytes, start: int, kind: bytes = MAGIC) -> Frame | None:
-    """The first intact frame from there on, whatever lies before it."""
+    """Returns the first intact frame from there on, whatever lies before it."""
     while (start := data.find(kind, start)) >= 0:
         if found := frame_at(data, start):
             return found
@@ -91,6 +96,7 @@ def next_frame(data: bytes, start: int, kind: bytes = MAGIC) -> Frame | None:
 
 
 def frames(data: bytes) -> Iterator[Frame]:
+    """Yields every intact frame."""
     found = next_frame(data, 0)
     while found:
         yield found
@@ -105,28 +111,22 @@ def _json(value: object) -> bytes:
 
 
 def encode_header(header: Header) -> bytes:
+    """Returns a header's frame."""
     return frame(HEADER, _json({"format": VERSION, **asdict(header)}))
 
 
 def decode_header(payload: bytes, where: str) -> Header:
-    """Raises JournalError for a journal of a later version."""
+    """Reads a header. Raises JournalError, naming `where`, for a journal of a later format."""
     data = _mapping(_load(payload))
     if isinstance(version := data.get("format"), int) and version > VERSION:
         raise JournalError(
             f"{where} has journal format {version}, and this release reads formats up to "
             f"{VERSION}. Upgrade recorders to read it."
         )
-    limits = _build(StallLimits(), data.get("limits"))
-    if not all(map(_amount, [limits.stall_after_seconds, *limits.stall_limits.values()])):
-        raise ValueError("bad limits")
-    header = _build(
-        Header("", Job("")),
-        data,
-        job=_build(Job(""), data.get("job")),
-        limits=limits,
-        rates=_build(Rates(), data.get("rates")),
-        window_seconds=tuple(x for x in _list(data.get("window_seconds")) if _amount(x)),
-    )
+    header = from_json(Header, data)
+    # The first release marked an imported journal in the place of its process start id.
+    if header.birth.startswith(IMPORTED):
+        header = replace(header, birth="", origin=header.birth)
     return validate.header(header)
 
 
@@ -149,40 +149,16 @@ def _list(value: Any) -> list[Any]:
     return value
 
 
-def _amount(value: Any) -> bool:
-    return isinstance(value, int | float) and 0 <= value < 1e30
-
-
-def _build(default: _T, data: Any, **given: Any) -> _T:
-    """A dataclass like `default`, from the keys that it knows, each of its default's type."""
-    values = {}
-    for item in fields(default):  # type: ignore[arg-type]
-        usual = getattr(default, item.name)
-        value = given.get(item.name, _mapping(data).get(item.name, usual))
-        value = tuple(value) if isinstance(value, list) else value
-        if usual is None or isinstance(usual, float):
-            fits = value is usual or _amount(value)
-        else:
-            fits = isinstance(value, type(usual)) and not (
-                type(value) is int and abs(value) > 2**63
-            )
-        if not fits:
-            raise ValueError(f"bad {item.name}")
-        values[item.name] = value
-    return type(default)(**values)
-
-
 def encode_batch(batch: Batch) -> bytes:
+    """Returns a batch's frame."""
     extras = {"names": batch.names, "notes": batch.notes, "late": batch.late}
-    text = (
-        _json({key: value for key, value in extras.items() if value})
-        if any(extras.values())
-        else b""
-    )
+    extras = {key: value for key, value in extras.items() if value}
+    text = _json(extras) if extras else b""
     return frame(BATCH, _BATCH.pack(batch.first, len(text)) + text + batch.records)
 
 
 def decode_batch(payload: bytes) -> Batch:
+    """Reads a batch."""
     try:
         first, length = _BATCH.unpack_from(payload)
         records = payload[_BATCH.size + length :]
@@ -204,11 +180,11 @@ def decode_batch(payload: bytes) -> Batch:
 def loose_batch(
     first: int, records: bytes, names: Mapping[int, str], notes: Mapping[int, bytes]
 ) -> Batch:
-    """A batch from what a ring holds. Raises ValueError."""
+    """Makes a batch of what a ring holds. Raises ValueError."""
     validate.records(first, records)
     details = {number: validate.details(_load(note)) for number, note in notes.items()}
     # A ring keeps few notes. Without its own, a failure that was survived would read as fatal.
-    if not records[16 :: RECORD.size].isascii():
+    if any_top_bit(records, _CODE_BYTE):
         for _, number, tag in RECORD.iter_unpack(records):
             if tag & 0xFF == NOTED | Event.FAILURE.value:
                 details.setdefault(number, {"fatal": False})
@@ -216,7 +192,7 @@ def loose_batch(
 
 
 def encode_rollup(rollup: Rollup, covered: int) -> bytes:
-    """`covered` is the CRC-32 of the frames since the last rollup or the header."""
+    """Returns a rollup's frame. `covered` is the CRC-32 of the frames that it stands for."""
     counts = {name: len(part.rows) for name, part in rollup.parts.items()}
     lengths = (len(rollup.owns), len(rollup.jumps), counts)
     index = _json([rollup.before, rollup.after, rollup.mark, rollup.notes, *lengths])
@@ -227,6 +203,7 @@ def encode_rollup(rollup: Rollup, covered: int) -> bytes:
 
 
 def decode_rollup(payload: bytes) -> tuple[Rollup, int]:
+    """Reads a rollup, and the CRC-32 of the frames that it stands for."""
     position = _ROLLUP.size
 
     def take(size: int) -> bytes:
@@ -242,14 +219,22 @@ def decode_rollup(payload: bytes) -> tuple[Rollup, int]:
             raise ValueError("another version")
         before, after, mark, notes, rows, breaks, counts = _load(take(index_size))
         state = take(state_size)
-        owns, jumps = array("q", take(8 * rows)), array("q", take(8 * breaks))
+        owns = array("q", take(8 * rows))
+        jumps = array("q", take(8 * breaks))
         parts: Mapping[str, Part] = {
             name: Part(array("i", take(4 * count)), array("f", take(4 * count)))
             for name, count in counts.items()
         }
         notes = [Note(*note) for note in notes]
         rollup = Rollup(
-            tuple(before), tuple(after), Totals(*mark), notes, owns, jumps, dict(parts), state
+            before=tuple(before),
+            after=tuple(after),
+            mark=Totals(*mark),
+            notes=notes,
+            owns=owns,
+            jumps=jumps,
+            parts=dict(parts),
+            state=state,
         )
     except (struct.error, TypeError, AttributeError) as error:
         raise ValueError("not a rollup") from error

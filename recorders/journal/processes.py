@@ -6,9 +6,10 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from recorders._encoding import Decoder, clip
-from recorders.analysis.timeline.timeline import Timeline
+from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.config.schema import Config
 from recorders.events import Entry, Event
 from recorders.journal import file_names, host, ring_recovery
@@ -33,9 +34,11 @@ class Process:
     """One process of a run, as a reader sees it."""
 
     def __init__(self, store: Store, reader: ProcessReader) -> None:
-        self._store, self.reader = store, reader
+        self._store = store
+        self.reader = reader
         #: What faulthandler last wrote for it.
-        self.stacks, self.stacks_size = "", 0
+        self.stacks = ""
+        self.stacks_size = 0
         self._exit: Entry | None = None
 
     @property
@@ -43,23 +46,26 @@ class Process:
         return self.reader.timeline
 
     def warnings(self) -> list[str]:
+        """Returns a sentence for each kind of damage to its files."""
         # A notebook's process lives on after its job.
         attempts = self.timeline.state.attempts
         ended = bool(attempts and attempts[-1].end)
-        return self.reader.damage(over=ended or self.timeline.now is None)
+        return self.reader.damage(over=ended or self.timeline.liveness.now_ns is None)
 
     def look_at(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """Takes the sizes of all its files, and returns those of the ones that hold records."""
-        self.reader.listed, records = sizes, {}
+        self.reader.listed = sizes
+        records = {}
         for name, size in sizes.items():
             parts = file_names.parse_name(name)
             if parts and parts.behind:
                 self.reader.promise(*parts.behind)
-            elif not name.endswith(".stacks"):
+            elif not name.endswith(file_names.STACKS):
                 records[name] = size
             elif size != self.stacks_size:
                 data = self._store.read(name, max(0, size - 4 * _STACKS_BYTES), 4 * _STACKS_BYTES)
-                self.stacks, self.stacks_size = data.decode(errors="replace"), size
+                self.stacks = data.decode(errors="replace")
+                self.stacks_size = size
         return records
 
     def entries(self) -> Iterator[Entry]:
@@ -82,11 +88,15 @@ class Process:
         if signal := fatal and _FATAL.get(words.partition("\n")[0]):
             details["signal"] = signal
         timeline = self.timeline
-        when = max(timeline.state.alive, timeline.state.last)
-        if timeline.state.attempts and not timeline.state.attempts[-1].end:
-            timeline.meter.note(Event.EXIT, when, details)
-            epoch, metadata = when + timeline.header.offset_ns, timeline.job.metadata
-            self._exit = Entry(Event.EXIT, epoch, details=details, metadata=metadata)
+        when = timeline.last_seen_ns
+        if timeline.open_attempt:
+            timeline.add_note(Event.EXIT, when, details)
+            self._exit = Entry(
+                event=Event.EXIT,
+                time_ns=when + timeline.header.offset_ns,
+                details=details,
+                metadata=timeline.job.metadata,
+            )
 
 
 class Processes:
@@ -101,7 +111,9 @@ class Processes:
         bounded: bool = False,
     ) -> None:
         """With `prefix`, reads only the files whose names begin with it."""
-        self.store, self._prefix, self._bounded = store, prefix, bounded
+        self.store = store
+        self._prefix = prefix
+        self._bounded = bounded
         self._ring_dirs = {*ring_dirs} or {
             Config.ring_dir,
             os.environ.get("RECORDERS_RING_DIR", ""),
@@ -111,7 +123,12 @@ class Processes:
     def refresh(
         self, progress: Callable[[int, int], object] | None = None, skip: str = ""
     ) -> list[Process]:
-        """Calls `progress` with the bytes read and to read. Leaves out the process `skip`."""
+        """Reads what is new, and returns all processes.
+
+        Args:
+            progress: Is called with the bytes read and the bytes to read.
+            skip: The id of a process to leave out.
+        """
         rings = self._rings()
         self._read(progress, skip)
         clock = host.clock()
@@ -122,7 +139,7 @@ class Processes:
             self._read(None, skip)
         for stem, found in rings.items():
             if stem.startswith(self._prefix) and found.header.id != skip:
-                self._process(f"{stem}.journal").reader.set_header(found.header)
+                self._process(stem + file_names.JOURNAL).reader.set_header(found.header)
         for stem, process in self._processes.items():
             self._observe(process, rings.get(stem), clock)
         return list(self._processes.values())
@@ -151,7 +168,7 @@ class Processes:
             if process.reader.outdated(listed.get(stem, {})):
                 del self._processes[stem]
         for stem, sizes in listed.items():
-            process = self._process(f"{stem}.journal")
+            process = self._process(stem + file_names.JOURNAL)
             files[process] = process.look_at(sizes)
         done = 0
         total = sum(sum(f.values()) - sum(p.reader.files.values()) for p, f in files.items())
@@ -168,7 +185,7 @@ class Processes:
         if is_url(self.store.location) and not self._bounded:
             from concurrent.futures import ThreadPoolExecutor
 
-            # Each request waits on the network for far longer than its answer takes to digest.
+            # Each request waits on the network for far longer than its answer takes to parse.
             with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
                 list(pool.map(read, files))
         else:
@@ -176,32 +193,58 @@ class Processes:
                 read(process)
 
     def _observe(self, process: Process, found: ring_recovery.FoundRing | None, clock: str) -> None:
-        timeline, header = process.timeline, process.timeline.header
-        here = found is not None or (bool(clock) and header.clock == clock)
-        state = host.process_state(header.job.pid, header.birth) if here else None
-        now, direct = time.monotonic_ns(), False
+        """Tells the process's timeline whether it still runs."""
+        header = process.timeline.header
+        is_here = found is not None or (bool(clock) and header.clock == clock)
+        state = host.process_state(header.job.pid, header.birth) if is_here else None
         if found:
-            batch = found.read(timeline.state.next)
-            # What a live process has drained and not yet written is not lost: wait for it.
-            direct = batch.first == timeline.state.next
-            if batch.records and (direct or not found.live):
-                process.reader.feed(batch)
-            # A child that was forked outside Python may hold the lock after its parent's death.
-            running = found.live and state != "dead"
+            liveness = _liveness_from_ring(process, found, state)
         elif process.reader.has_tail or state == "dead":
-            running = False
+            liveness = Liveness()
         else:
-            if not here:
-                shift = timeline.state.status.get("clock_shift_ns")
-                now = time.time_ns() - header.offset_ns - (shift if isinstance(shift, int) else 0)
-            signs = (timeline.state.alive, timeline.state.last, process.reader.promised[1])
-            silence = now - max(*signs, header.start_ns)
-            running = state is not None or abs(silence) < header.silence_seconds * 1e9
-            direct = state == "stopped" and not process.reader.missing
-        if not running:
+            liveness = _liveness_from_journal(process, state, is_here=is_here)
+        is_over = liveness.now_ns is None
+        if is_over:
             process.reader.close()
-        timeline.observe(now if running else None, direct=direct)
-        timeline.stopped, timeline.stacks = state == "stopped", process.stacks
-        timeline.salvaged = found is not None or process.reader.has_tail
-        if not running:
+        process.timeline.observe(
+            replace(
+                liveness,
+                is_suspended=state == "stopped",
+                is_recovered=found is not None or process.reader.has_tail,
+                stacks=process.stacks,
+            )
+        )
+        if is_over:
             process.note_fatal_signal()
+
+
+def _liveness_from_ring(
+    process: Process, found: ring_recovery.FoundRing, state: str | None
+) -> Liveness:
+    """Feeds the process what its ring holds beyond its journal, and returns its liveness."""
+    now_ns = time.monotonic_ns()
+    sequence = process.timeline.state.next
+    batch = found.read(sequence)
+    # What a live process has drained and not yet written is not lost: wait for it.
+    is_current = batch.first == sequence
+    if batch.records and (is_current or not found.live):
+        process.reader.feed(batch)
+    # A child that was forked outside Python may hold the lock after its parent's death.
+    is_running = found.live and state != "dead"
+    return Liveness(now_ns=now_ns if is_running else None, is_current=is_current)
+
+
+def _liveness_from_journal(process: Process, state: str | None, *, is_here: bool) -> Liveness:
+    """Returns the liveness of a process whose ring cannot be seen. A long silence means death."""
+    timeline = process.timeline
+    header = timeline.header
+    now_ns = time.monotonic_ns()
+    if not is_here:
+        shift_ns = timeline.state.status.get("clock_shift_ns")
+        now_ns = time.time_ns() - header.offset_ns - (shift_ns if isinstance(shift_ns, int) else 0)
+    last_seen_ns = max(timeline.last_seen_ns, process.reader.promised[1], header.start_ns)
+    is_running = state is not None or abs(now_ns - last_seen_ns) < header.silence_seconds * 1e9
+    return Liveness(
+        now_ns=now_ns if is_running else None,
+        is_current=state == "stopped" and not process.reader.missing,
+    )

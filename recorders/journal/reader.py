@@ -25,9 +25,11 @@ class Scanner:
     """Hands out a growing file piece by piece, keeping what could not be used yet."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self.store, self.name = store, name
+        self.store = store
+        self.name = name
         #: The bytes read and not yet used, and where in the file they begin.
-        self.data, self.offset = b"", 0
+        self.data = b""
+        self.offset = 0
 
     def pieces(self, size: int) -> Iterator[bool]:
         """Reads on up to `size`. After each piece, says if it was the last."""
@@ -41,7 +43,9 @@ class Scanner:
             self.use(max(0, len(self.data) - format.MAX_PAYLOAD - _CHUNK))
 
     def use(self, length: int) -> None:
-        self.data, self.offset = self.data[length:], self.offset + length
+        """Drops that many bytes from the front."""
+        self.data = self.data[length:]
+        self.offset += length
 
 
 def batches_in(frames: Iterable[Frame]) -> Iterator[Batch]:
@@ -54,7 +58,7 @@ def batches_in(frames: Iterable[Frame]) -> Iterator[Batch]:
 
 
 def read_batches(store: Store, name: str, size: int) -> Iterator[Batch]:
-    """Every intact batch of a file."""
+    """Yields every intact batch of a file."""
     scanner = Scanner(store, name)
     for _ in scanner.pieces(size):
         frames = list(format.frames(scanner.data))
@@ -63,7 +67,7 @@ def read_batches(store: Store, name: str, size: int) -> Iterator[Batch]:
 
 
 def _replay(store: Store, name: str, start: int, end: int) -> tuple[bytes, Iterable[Batch]]:
-    """The range begins with the rollup or the header that its batches follow."""
+    """Returns the state and batches of a range that begins with a rollup or the header."""
     frames = list(format.frames(store.read(name, start, end - start)))
     if frames and frames[0].kind == format.ROLLUP:
         with contextlib.suppress(ValueError):
@@ -77,7 +81,8 @@ class ProcessReader:
     """One process's journal, and the tails that others wrote for it after its death."""
 
     def __init__(self, store: Store, name: str, run: str, *, bounded: bool = False) -> None:
-        self._store, self._bounded = store, bounded
+        self._store = store
+        self._bounded = bounded
         self._new = partial(Timeline, bounded=bounded)
         self.timeline = self._new(file_names.header_from_name(name, run))
         #: Sizes by name, as last read: the journal, then the tails in order.
@@ -90,7 +95,7 @@ class ProcessReader:
         #: Where the last intact frame of each file ended, and the ranges that held none.
         self._intact: dict[str, int] = {}
         self._damage: list[tuple[str, int, int]] = []
-        #: Where the last rollup or the header began and ended, if the timeline was sealed there.
+        #: Where the last rollup or the header began and ended, if the timeline was rolled up there.
         self._anchor: tuple[int, int] | None = None
         self._trust_rollups = True
         #: The furthest sequence number and time that the process is known to have reached.
@@ -101,7 +106,7 @@ class ProcessReader:
 
     @property
     def has_tail(self) -> bool:
-        return any(name.endswith(".tail") for name in self.files)
+        return any(name.endswith(file_names.TAIL) for name in self.files)
 
     @property
     def missing(self) -> int:
@@ -109,23 +114,24 @@ class ProcessReader:
         return self._lost_at_end or max(0, self.promised[0] - self.timeline.state.next)
 
     def promise(self, sequence: int, time: int) -> None:
+        """Notes that the process had reached that sequence number at that time."""
         self.promised = max(self.promised, (sequence, time))
 
     def close(self) -> None:
-        """The process is over, so what is missing at the end becomes a gap."""
+        """Turns what is missing at the end into a gap, now that the process is over."""
         if not self._lost_at_end and (missing := self.missing):
             sequence, time = self.promised
             self.feed(Batch(sequence, RECORD.pack(time, NO_STEP, Event.HEARTBEAT.value)))
             self._lost_at_end = missing
 
     def outdated(self, files: Mapping[str, int]) -> bool:
-        """Takes all its files' sizes. True if one was cut or deleted, or a gap may be filled."""
+        """Says whether one of its files was cut or deleted, or a gap may now be filled."""
         if self._lost_at_end and files != self.listed:
             return True
         return any(files.get(name, 0) < scanner.offset for name, scanner in self._scanners.items())
 
     def read(self, files: Mapping[str, int], progress: Callable[[int], object]) -> None:
-        """Takes the sizes of this process's journal and tails."""
+        """Reads on, up to these sizes of the process's journal and tails."""
         self.files = dict(sorted(files.items(), key=lambda item: _order(item[0])))
         for name, size in self.files.items():
             scanner = self._scanners.setdefault(name, Scanner(self._store, name))
@@ -138,8 +144,10 @@ class ProcessReader:
             scanner.data = b""
 
     def set_header(self, header: Header) -> None:
+        """Uses this header, unless one was found already or records have been read."""
         if not self._has_header and not self.timeline.state.next:
-            self.timeline, self._has_header = self._new(header), True
+            self.timeline = self._new(header)
+            self._has_header = True
 
     def feed(self, batch: Batch) -> None:
         """Takes records from the process's ring."""
@@ -147,7 +155,7 @@ class ProcessReader:
         self.timeline.feed(batch)
 
     def damage(self, *, over: bool) -> list[str]:
-        """Sentences. An unfinished last frame is damage only once the process is over."""
+        """Describes the damage. An unfinished last frame counts only once the process is over."""
         ranges = list(self._damage)
         if over:
             ends = ((name, self._intact.get(name, 0), size) for name, size in self.files.items())
@@ -174,7 +182,8 @@ class ProcessReader:
         return found
 
     def _scan(self, scanner: Scanner, last: bool) -> None:
-        data, position = scanner.data, 0
+        data = scanner.data
+        position = 0
         while True:
             if (
                 self._trust_rollups
@@ -195,9 +204,12 @@ class ProcessReader:
     def _adopt(self, scanner: Scanner, start: int) -> int:
         """Skips the frames that rollups vouch for, and returns where that ends."""
         assert self._anchor
-        data, position, anchor, reached = scanner.data, start, self._anchor, self.timeline.reached
+        data = scanner.data
+        position = start
+        anchor = self._anchor
+        reached = self.timeline.reached
         rollups: list[tuple[Rollup, Replay]] = []
-        rows = self.timeline.meter.clockwork.rows()
+        rows = self.timeline.step_count
         try:
             while frame := format.next_frame(data, position, format.ROLLUP):
                 rollup, covered = format.decode_rollup(frame.payload)
@@ -212,7 +224,9 @@ class ProcessReader:
                 rollups.append(
                     (rollup, partial(_replay, self._store, scanner.name, anchor[0], here[0]))
                 )
-                position, anchor, reached = frame.end, here, rollup.after
+                position = frame.end
+                anchor = here
+                reached = rollup.after
             if rollups:
                 validate.state(restore(rollups[-1][0].state), rollups[-1][0])
             self.timeline.adopt(rollups)
@@ -220,12 +234,15 @@ class ProcessReader:
             self._trust_rollups = False
             return start
         if rollups:
-            self._anchor, self._saved = anchor, reached[0]
+            self._anchor = anchor
+            self._saved = reached[0]
             self._intact[scanner.name] = anchor[1]
         return position
 
     def _take(self, scanner: Scanner, frame: Frame) -> None:
-        name, start, end = scanner.name, scanner.offset + frame.start, scanner.offset + frame.end
+        name = scanner.name
+        start = scanner.offset + frame.start
+        end = scanner.offset + frame.end
         try:
             if frame.kind == format.BATCH:
                 batch = format.decode_batch(frame.payload)
@@ -236,22 +253,22 @@ class ProcessReader:
         if (intact := self._intact.get(name, 0)) < start:
             self._damage.append((name, intact, start))
         self._intact[name] = end
-        journal = name.endswith(".journal")
+        journal = name.endswith(file_names.JOURNAL)
         if frame.kind == format.BATCH:
             self._saved = max(self._saved, batch.first + len(batch))
             self.timeline.feed(batch)
-            # With no usable rollups to seal at, memory would grow.
+            # With no usable rollups to follow, memory would grow.
             if not (self._anchor and self._trust_rollups) and self.timeline.due:
-                self.timeline.seal()
+                self.timeline.roll_up()
         elif frame.kind == format.HEADER:
             self.set_header(header)
             if journal and not self.timeline.state.next and not self._anchor:
                 self._anchor = (start, end)
         elif frame.kind == format.ROLLUP and journal:
-            self._seal_at(name, frame, start, end)
+            self._roll_up_at(name, frame, start, end)
 
-    def _seal_at(self, name: str, frame: Frame, start: int, end: int) -> None:
-        """Seals where the writer did, so that later rollups can be used if both agree."""
+    def _roll_up_at(self, name: str, frame: Frame, start: int, end: int) -> None:
+        """Rolls up where the writer did, so that later rollups can be used if both agree."""
         try:
             rollup = format.decode_rollup(frame.payload)[0]
             agreed = rollup.after == self.timeline.reached
@@ -259,9 +276,9 @@ class ProcessReader:
         except ValueError:
             agreed = False
         if agreed and self._anchor and not self._bounded:
-            self.timeline.seal(partial(_replay, self._store, name, self._anchor[0], start))
+            self.timeline.roll_up(partial(_replay, self._store, name, self._anchor[0], start))
         else:
-            self.timeline.seal()
+            self.timeline.roll_up()
         self._anchor = (start, end) if agreed else None
 
 

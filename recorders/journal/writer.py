@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from recorders import _encoding
 from recorders._encoding import Batch
@@ -23,26 +22,26 @@ class FrameWriter:
         self._covered = 0
 
     def add(self, batch: Batch) -> bytes:
+        """Returns the frames to append for this batch."""
         data = format.encode_batch(batch)
         self._covered = zlib.crc32(data, self._covered)
-        # The timeline keeps what it is fed, to replay it, and that needs no late values.
-        self.timeline.feed(replace(batch, late=()) if batch.late else batch)
-        if batch.late:
-            self.timeline.meter.feed(Batch(0, b"", late=batch.late))
+        self.timeline.feed(batch)
         return data + self.rollup() if self.timeline.due else data
 
     def rollup(self) -> bytes:
-        data, self._covered = format.encode_rollup(self.timeline.seal(), self._covered), 0
+        """Returns the frame of a rollup of everything since the last one."""
+        data = format.encode_rollup(self.timeline.roll_up(), self._covered)
+        self._covered = 0
         return data
 
 
 def journal_bytes(header: Header, entries: Iterable[Entry]) -> Iterator[bytes]:
-    """A whole journal. The entries' times are on the header's clock, and in order."""
-    framer = FrameWriter(header)
+    """Yields a whole journal. The entries' times are on the header's clock, and in order."""
+    writer = FrameWriter(header)
     yield format.encode_header(header)
     for batch in _encoding.encode(entries):
-        yield framer.add(batch)
-    yield framer.rollup()
+        yield writer.add(batch)
+    yield writer.rollup()
 
 
 def write_journal(store: Store, header: Header, entries: Iterable[Entry]) -> None:

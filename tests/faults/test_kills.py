@@ -65,7 +65,7 @@ def killed(launch, **keys):
     job(f"start(**{keys})")
     job("train(5, loss=1.0)")
     eventually(lambda: sum(p.stat().st_size > 1000 for p in Path().glob("*/*/*.journal")))
-    eventually(lambda: job("running._capture.intake.ring.saved") > 15)
+    eventually(lambda: job("ring_writer.current().ring.saved") > 15)
     job("writable.clear()")
     job("train(5, late=2.0)")
     job.kill()

@@ -129,7 +129,7 @@ def test_a_directory_deleted_just_before_the_end_still_gets_a_count(launch, head
     job("from recorders.capture.journal_thread import JournalThread; finish = JournalThread.finish")
     job(f"JournalThread.finish = lambda *args: time.sleep({head_start}) or finish(*args)")
     job("start(); train(100)")
-    eventually(lambda: job("running._capture.intake.ring.saved") > 200)
+    eventually(lambda: job("ring_writer.current().ring.saved") > 200)
     shutil.rmtree("runs")
     assert job.end() == 0
     assert report(RUN)["counters"]["lost_events"] > 200 and not rings()
@@ -196,7 +196,7 @@ def test_a_stall_that_outlasts_ring_and_backlog_is_a_gap(launch, end):
     job(SMALL_BACKLOG)
     job(f"start(ring_events=64, shutdown_seconds=3, {SHORT_FUSE}); train(10, 0.005)")
     job("measurement.record(Event.START_STEP, step); step += 1")
-    eventually(lambda: job("running._capture.intake.ring.saved") > 22)
+    eventually(lambda: job("ring_writer.current().ring.saved") > 22)
     job("writable.clear(); train_for(2.5); train(200, 0.001)")
     running = recorders.summarize(RUN).to_dict()
     assert running["outcome"] == "running" and running["seconds"]["other"] > 2
@@ -234,7 +234,7 @@ def test_without_tmpfs_events_go_through_memory(launch, request, fault):
     job = launch(disk.prefix if disk else ())
     job(f"start(ring_dir={disk.path if disk else 'missing'!r}); train(100, loss=1.0)")
     assert not disk or not disk.run("ls", "-A", disk.path)
-    eventually(lambda: os.path.isdir(RUN) and job("running._capture.intake.ring.saved") > 300)
+    eventually(lambda: os.path.isdir(RUN) and job("ring_writer.current().ring.saved") > 300)
     job.kill()
     assert job.log.count("\n") == 1 and "Set ring_dir" in job.log
     found = report(RUN)

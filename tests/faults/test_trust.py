@@ -70,7 +70,7 @@ KINDS = ["another user's", "writable by all", "a link", "a pipe"]
 def test_a_ring_that_is_not_ours_alone_is_neither_read_nor_removed(launch, change, monkeypatch):
     job = launch()
     job("start(); train(3)")
-    eventually(lambda: job("running._capture.intake.ring.saved") > 6)
+    eventually(lambda: job("ring_writer.current().ring.saved") > 6)
     job("writable.clear(); train(3)")
     job.kill()
     (ring,) = rings()

@@ -207,10 +207,8 @@ def test_a_month_of_uploads_leaves_few_objects_and_costs_one_write_each(tmp_path
     store._write = lambda name, data: (tmp_path / name).write_bytes(data)
     writer = uploader.Uploader(store, "file", None, 3600)
     minutes, expected = 30 * 24 * 60, bytearray()
-    with contextlib.suppress(OSError):
-        writer._deadline = 0
-        writer._closing.set()
-        writer._thread.join()
+    writer.close(0)
+    writer._thread.join()
     for minute in range(minutes):
         data = minute.to_bytes(4, "little") * 100
         expected += data

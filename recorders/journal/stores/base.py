@@ -10,13 +10,16 @@ class Vanished(OSError):
 
 
 class Appender(Protocol):
-    """The one writer of a file. Both methods may block, and raise OSError."""
+    """The one writer of a file. Its methods may block, and raise OSError."""
 
     def append(self, data: bytes) -> None:
         """Adds all of the data, so that it outlives the process, or none of it.
 
         With no data, it only checks that the file is still there.
         """
+
+    def flush(self, deadline: float) -> None:
+        """Publishes what was appended, waiting until `time.monotonic()` reaches the deadline."""
 
     def close(self, deadline: float) -> None:
         """Publishes what is left, trying until `time.monotonic()` reaches the deadline."""

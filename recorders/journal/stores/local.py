@@ -176,5 +176,8 @@ class _FileAppender:
         if size < self._size:
             raise Vanished(f"{self._path} was replaced or cut")
 
+    def flush(self, deadline: float) -> None:
+        """Does nothing, since every write is synced."""
+
     def close(self, deadline: float) -> None:
         os.close(self._descriptor)

@@ -54,6 +54,9 @@ class Uploader:
         self._segments: list[_Published] = []
         self._deadline: float | None = None
         self._closing = threading.Event()
+        #: Set to upload before the interval is over.
+        self._upload_now = threading.Event()
+        self._uploaded = threading.Condition(self._lock)
         self._log = ThrottledLog(f"Uploading the journal to {store.location}")
         self._thread = BackgroundThread("upload", self._serve)
         self._thread.start()
@@ -67,9 +70,17 @@ class Uploader:
             self._data += data
             self._update_spool()
 
+    def flush(self, deadline: float) -> None:
+        self._upload_now.set()
+        timeout = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+        with self._uploaded:
+            if not self._uploaded.wait_for(lambda: not self._unpublished(), timeout):
+                raise OSError("the store did not take the latest events in time")
+
     def close(self, deadline: float) -> None:
         self._deadline = deadline
         self._closing.set()
+        self._upload_now.set()
         now = time.monotonic()
         self._thread.join_until(now + (deadline - now) * _CLOSE_FRACTION)
         if self._unpublished():
@@ -89,7 +100,11 @@ class Uploader:
         # Often at first: a job that dies young should leave a trace too.
         pause = min(_FIRST_PAUSE_SECONDS, self._interval)
         succeeded = self._try()
-        while not self._closing.wait(pause if succeeded else min(pause, _RETRY_SECONDS)):
+        while True:
+            self._upload_now.wait(pause if succeeded else min(pause, _RETRY_SECONDS))
+            self._upload_now.clear()
+            if self._closing.is_set():
+                break
             succeeded = self._try()
             pause = min(pause * 2, self._interval)
         assert self._deadline is not None
@@ -127,6 +142,7 @@ class Uploader:
                 del self._data[: end - self._start]
                 self._start = end
             self._update_spool()
+            self._uploaded.notify_all()
         # Without the right to delete, they stay and do no harm.
         with contextlib.suppress(OSError):
             for old in replaced:
