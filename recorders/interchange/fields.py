@@ -96,7 +96,7 @@ def signal_name(value: Any, field: str) -> str:
     if not NUMBER.fullmatch(given):
         name = "SIG" + given.upper().removeprefix("SIG")
         return name if name in signal.Signals.__members__ else given
-    number = abs(whole(value, field))
+    number = abs(whole(given, field))
     if number not in signal.valid_signals():
         raise ValueError(f'"{field}" cannot be {shown(value)}: give a name such as "SIGTERM"')
     try:

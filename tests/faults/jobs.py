@@ -19,6 +19,7 @@ from tests.support import eventually
 _PUPPET = """
 import os, signal, sys, threading, time
 from recorders import Event, measurement
+from recorders.capture import ring_writer
 
 step = 0
 

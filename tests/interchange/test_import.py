@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import recorders
 from recorders import Event, JournalError
 from recorders.interchange import importer
+from recorders.journal import format
 from recorders.journal.stores.local import Directory
 from recorders.runs.run import Run
 from tests.support.jsonl_runs import (
@@ -399,3 +400,36 @@ def test_two_hosts_that_claim_one_rank_at_one_instant_both_keep_their_events():
     assert len(events()) == len(lines)
     assert "Imported 0 events" in imported(lines)
     assert "two processes claimed one rank" in summary()["warnings"][0]
+
+
+@pytest.mark.parametrize("given", [15, 15.0, "15", -15, "SIGTERM", " term ", "sigterm"])
+def test_a_signal_may_be_given_by_number_or_by_name(given):
+    imported([line(0, "START_JOB"), line(5, "EXIT", details={"signal": given})])
+    exit_ = list(recorders.read_entries("runs/job"))[-1][1]
+    assert exit_.details == {"signal": "SIGTERM"}
+    assert summary()["attempts"][0]["outcome"] == "terminated"
+
+
+def test_warnings_and_capacity_keep_their_details():
+    details = [{"message": "Steps may be merged."}, {"accelerators": "64", "slices": 2}]
+    imported([line(0, "WARNING", details=details[0]), line(1, "CAPACITY", details=details[1])])
+    found = [entry.details for _, entry in recorders.read_entries("runs/job")]
+    assert found == [details[0], {"accelerators": 64, "slices": 2}]
+
+
+def test_an_imported_journal_says_so_in_its_origin_and_has_no_process_start_id():
+    imported(restarted())
+    headers = [process.timeline.header for process in Run("runs/job").refresh().processes]
+    assert {(header.origin, header.birth) for header in headers} == {("imported: counted", "")}
+
+
+def test_a_journal_that_the_first_release_imported_can_still_be_added_to():
+    imported(restarted()[:50])
+    (path,) = Path("runs/job").iterdir()
+    data = path.read_bytes()
+    first = format.frame_at(data, 0)
+    header = json.loads(first.payload)
+    header["birth"] = header.pop("origin")
+    path.write_bytes(format.frame(format.HEADER, json.dumps(header).encode()) + data[first.end :])
+    imported(restarted())
+    assert files() == importer.convert(as_bytes(restarted()), "job")

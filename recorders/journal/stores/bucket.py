@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from recorders._threads import BackgroundThread
+from recorders._threads.private_random import isolate_sdk_random
 from recorders.errors import ConfigError
 from recorders.journal.stores.base import Store
 
@@ -81,6 +82,7 @@ class _Connection:
             raise OSError(f"{type(error).__name__}: {error}") from error
 
     def _connect(self) -> Any:
+        isolate_sdk_random()
         options = {"loop": _loop(), "skip_instance_cache": True, "use_listings_cache": False}
         if self._scheme == "s3":
             return importlib.import_module("s3fs").S3FileSystem(**options)
