@@ -12,7 +12,7 @@ from recorders import Event, Job
 from recorders._encoding import NAME_SHIFT, NO_STEP, RECORD, Batch
 from recorders.analysis.timeline.timeline import Header
 from recorders.config.schema import Config
-from recorders.journal import format
+from recorders.journal import file_names, format
 from recorders.journal.writer import FrameWriter
 
 SECOND = 10**9
@@ -55,9 +55,9 @@ def _frames(seconds: Iterable[list[_Record]]) -> bytes:
 
 
 def _write(run_dir: Path, job: Job, start: int, frames: bytes) -> None:
-    header = Header(format.new_id(0), job, start, window_seconds=Config.window_seconds)
+    header = Header(file_names.new_id(0), job, start, window_seconds=Config.window_seconds)
     run_dir.mkdir(parents=True, exist_ok=True)
-    path = run_dir / f"{format.stem_of(header)}.journal"
+    path = run_dir / f"{file_names.stem_of(header)}.journal"
     path.write_bytes(format.encode_header(header) + frames)
 
 

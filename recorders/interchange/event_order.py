@@ -48,6 +48,16 @@ class _Place(enum.IntEnum):
     END = enum.auto()
 
 
+_FIXED_PLACES = {
+    Event.GAP: _Place.GAP,
+    Event.PAUSE_STEP: _Place.STEP_CLOSING,
+    Event.LAUNCH: _Place.LAUNCH,
+    Event.START_JOB: _Place.JOB,
+    Event.RESUME_JOB: _Place.JOB,
+    Event.RESET_STEPS: _Place.EMPTY,
+}
+
+
 def in_order(table: Table, rows: Rows) -> Rows:
     """Returns the rows in order, without those that are copies of others."""
     result = array("I")
@@ -109,7 +119,7 @@ class _Orderer:
                     for key in self._open
                     if key.thread != shape.thread or key.start is Event.START_CALL
                 ]
-        elif event is Event.END_STEP:
+        elif event in (Event.END_STEP, Event.PAUSE_STEP):
             self._step = None
         elif event in _STARTS:
             self._open.append(self._key(row))
@@ -122,6 +132,8 @@ class _Orderer:
                 self._open = []
                 self._step = None
             self._running = event is Event.START_JOB
+        elif event is Event.RESUME_JOB:
+            self._running = True
 
     @cached_property
     def _ends(self) -> dict[tuple[Event, object], list[int]]:
@@ -170,7 +182,7 @@ class _Orderer:
                     return [end, start]
         rows = self._distinct(rows)
         events = [table.shape(row).event for row in rows]
-        restarts = self._running and Event.START_JOB in events
+        restarts = self._running and (Event.START_JOB in events or Event.RESUME_JOB in events)
         still_open = list(self._open)
         step = self._step
         starts: defaultdict[object, list[int]] = defaultdict(list)
@@ -216,9 +228,7 @@ def _place(event: Event, restarts: bool) -> int:
         return _Place.OLD_END if restarts else _Place.END
     if restarts and event in _ENDING_EVENTS:
         return _Place.OLD_OUTCOME
-    return {Event.GAP: _Place.GAP, Event.LAUNCH: _Place.LAUNCH, Event.START_JOB: _Place.JOB}.get(
-        event, _Place.REST
-    )
+    return _FIXED_PLACES.get(event, _Place.REST)
 
 
 def attempts(table: Table, rows: Rows) -> list[Rows]:

@@ -9,6 +9,9 @@ from collections.abc import Mapping
 #: `recorders run` sets it to its own pid and the `time.monotonic_ns()` of the launch.
 LAUNCH_VARIABLE = "RECORDERS_LAUNCH"
 _BUCKET_MOUNTS = ("gcsfuse", "mountpoint-s3", "s3fs", "goofys", "rclone", "blobfuse", "blobfuse2")
+#: Indexes among the fields that `_stat` returns.
+_STATE = 0
+_START_TIME = 19
 
 
 def _read(path: str) -> str:
@@ -33,7 +36,7 @@ def clock() -> str:
 
 
 def offset_ns() -> int:
-    """What turns the monotonic clock into epoch nanoseconds, now."""
+    """Returns what turns the monotonic clock into epoch nanoseconds, now."""
     # The thread may be suspended between two readings, so take the closest of a few pairs.
     readings = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(3)]
     before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
@@ -41,33 +44,35 @@ def offset_ns() -> int:
 
 
 def is_bucket_mount(path: str) -> bool:
-    """Whether the real path lies on object storage that is mounted as a file system."""
-    kind, longest = "", -1
+    """Says whether the real path lies on object storage that is mounted as a file system."""
+    kind = ""
+    longest = -1
     for line in _read("/proc/self/mounts").splitlines():
-        source, point, found = [*line.split(), "", "", ""][:3]
+        source, point, file_system = [*line.split(), "", "", ""][:3]
         point = point.replace("\\040", " ").rstrip("/")
         if len(point) >= longest and f"{path}/".startswith(f"{point}/"):
-            kind, longest = source if found == "fuse" else found.removeprefix("fuse."), len(point)
+            kind = source if file_system == "fuse" else file_system.removeprefix("fuse.")
+            longest = len(point)
     return kind in _BUCKET_MOUNTS
 
 
 def _stat(pid: int) -> list[str]:
-    """The fields after the command's name: the state is first, the start time twentieth."""
+    """Returns the fields of /proc/PID/stat that follow the command's name."""
     return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
 def process_start_id(pid: int) -> str:
     """Returns what tells a process from a later one with its pid, or "" if that is unknown."""
     stat = _stat(pid)
-    return f"{_namespace('pid')}/{stat[19]}" if stat else ""
+    return f"{_namespace('pid')}/{stat[_START_TIME]}" if stat else ""
 
 
 birth = process_start_id
 
 
-def process_state(pid: int, born: str) -> str | None:
-    """For a process of this machine: `alive`, `stopped`, `dead`, or None if it cannot be seen."""
-    if not born or born.partition("/")[0] != _namespace("pid"):
+def process_state(pid: int, start_id: str) -> str | None:
+    """Returns `alive`, `stopped` or `dead` for a local process, or None if it cannot be seen."""
+    if not start_id or start_id.partition("/")[0] != _namespace("pid"):
         return None
     if not (stat := _stat(pid)):
         try:
@@ -77,13 +82,13 @@ def process_state(pid: int, born: str) -> str | None:
         except (OSError, OverflowError):
             pass
         return "dead"
-    if stat[0] in "ZX" or stat[19] != born.partition("/")[2]:
+    if stat[_STATE] in "ZX" or stat[_START_TIME] != start_id.partition("/")[2]:
         return "dead"
-    return "stopped" if stat[0] in "Tt" else "alive"
+    return "stopped" if stat[_STATE] in "Tt" else "alive"
 
 
 def launch_time(environ: Mapping[str, str]) -> int | None:
-    """Under `recorders run`, when this process began, on the monotonic clock."""
+    """Returns the monotonic time at which this process began, if `recorders run` started it."""
     wrapper, _, launched = environ.get(LAUNCH_VARIABLE, "").partition(":")
     if not (wrapper.isdecimal() and launched.isdecimal()):
         return None
@@ -92,5 +97,5 @@ def launch_time(environ: Mapping[str, str]) -> int | None:
     # A launcher stands in between, and may have started this worker much later.
     if not (stat := _stat(os.getpid())):
         return None
-    started = int(stat[19]) * 10**9 // os.sysconf("SC_CLK_TCK")
+    started = int(stat[_START_TIME]) * 10**9 // os.sysconf("SC_CLK_TCK")
     return time.monotonic_ns() - max(0, time.clock_gettime_ns(time.CLOCK_BOOTTIME) - started)

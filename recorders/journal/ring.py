@@ -92,7 +92,7 @@ class Ring:
     """A view of a ring's bytes, for its writer or for a reader."""
 
     def __init__(self, buffer: Buffer) -> None:
-        """Raises ValueError if the bytes are no ring."""
+        """Reads the layout. Raises ValueError if the bytes are no ring."""
         end = len(buffer) - _TRAILER.size
         if end <= 0:
             raise ValueError("not a ring")
@@ -143,9 +143,15 @@ class Ring:
         return data
 
     def positions(self, wake: Callable[[str], object]) -> Iterator[int]:
-        """The positions to write at. Calls `wake` after each eighth of the ring.
+        """Returns the positions to write at, and calls `wake` after each eighth of the ring.
 
-        It is built from C iterators alone, as `wake` must be, so taking one is atomic.
+        Threads and signal handlers share it without a lock. That is safe because taking a position
+        runs no Python code: it is built from C iterators alone, and `wake` must be a C function.
+        Otherwise it would be this generator:
+
+            for start in count(SLOT.size, eighth):
+                yield from range(start, start + eighth, SLOT.size)
+                wake(FILLING)
         """
         eighth = self.size // 8
         wakes = chain([None], map(wake, repeat(FILLING)))
@@ -153,7 +159,7 @@ class Ring:
         return chain.from_iterable(map(range, starts, count(_SLOT + eighth, eighth), repeat(_SLOT)))
 
     def half_full(self, sequence: int) -> bool:
-        """Whether half a ring has been written from that sequence number on."""
+        """Says whether half a ring has been written from that sequence number on."""
         sequence += self.size // _SLOT // 2 - 1
         return self._words(sequence, 1)[3] >= (sequence + 1) * _SLOT
 
@@ -206,7 +212,7 @@ class Ring:
     # Records.
 
     def take(self, sequence: int, most: int) -> tuple[int, bytes]:
-        """The complete records from that sequence number on, or from the oldest that is left.
+        """Returns the complete records from that sequence number on, or from the oldest left.
 
         Returns the first one's number too. Values are held back until their event is there.
         """
@@ -264,7 +270,7 @@ class Ring:
 
 
 def _complete(marks: array[int], position: int) -> int:
-    """How many slots at the front hold the positions expected of them."""
+    """Counts the slots at the front that hold the positions expected of them."""
     expected = range(position, position + len(marks) * _SLOT, _SLOT)
     done = bisect_left(range(len(marks)), True, key=lambda index: marks[index] != expected[index])
     # A slot that is not complete holds less than is expected, so the sums tell.

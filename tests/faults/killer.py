@@ -33,7 +33,7 @@ def expected(thread, index):
 
 
 def work(thread, returned, burst):
-    # All together stay within the ring, even if the pump never runs.
+    # All together stay within the ring, even if it is never drained.
     for index in range(15_000):
         event, step, name, values = expected(thread, index)
         if step is None:

@@ -105,12 +105,16 @@ def test_raw_bytes(long):
 
 
 def test_frames_whose_checksums_hold_and_whose_content_is_nonsense(long):
+    accepted = []
+
     def check(seed):
         # A rollup can lie consistently, so its numbers are not checked.
         run = exercise(spoilt(seed))
         assert run is None or run.summary().elapsed_seconds >= 0
+        accepted.append(run is not None)
 
     fuzz(check, st.integers(0, 2**32), 300, long)
+    assert sum(accepted) > 0.9 * len(accepted)
 
 
 def test_the_checks_refuse_no_rollup_that_a_writer_made(long, monkeypatch):
@@ -123,7 +127,7 @@ def test_the_checks_refuse_no_rollup_that_a_writer_made(long, monkeypatch):
         for event, pause, step, thread in script:
             time += pause
             entries.append(Entry(event, time, step, "name", {"tokens": 1.0}, {}, thread))
-        files = {NAME: b"".join(frames_of(header(), entries, size=4, seal_every=1))}
+        files = {NAME: b"".join(frames_of(header(), entries, size=4, roll_up_every=1))}
         with monkeypatch.context() as patch:
             patch.setattr(format, "decode_batch", lambda payload: pytest.fail("it was replayed"))
             journals.read(files)
@@ -171,10 +175,10 @@ def test_rings(long):
             )
         file = create_ring(directory, file_prefix(location) + "x", 64, label)
         ring = file.ring
-        intake = RingWriter(ring, lambda nothing: None)
+        writer = RingWriter(ring, lambda nothing: None)
         for step in range(chance.randrange(50)):
-            intake.record(step, Event.START_STEP, step, {"loss": 1.0})
-        intake.note(Event.FAILURE, {"type": "E"})
+            writer.record(step, Event.START_STEP, step, {"loss": 1.0})
+        writer.note(Event.FAILURE, {"type": "E"})
         ring.put_note(1, spoil({"type": "E", "fatal": True}, chance), routine=False)
         ring.put_name(chance.choice([1, 2**40, -1]), "name")
         ring.saved = chance.choice([0, 0, 0, *NUMBERS])

@@ -125,7 +125,7 @@ def test_a_deleted_directory_is_made_again_and_the_loss_is_counted(launch):
 @pytest.mark.parametrize("head_start", [0, 0.3])
 def test_a_directory_deleted_just_before_the_end_still_gets_a_count(launch, head_start):
     job = launch()
-    # With a head start, the last frames are written before the scribe is told to finish.
+    # With a head start, the last frames are written before the thread is told to finish.
     job("from recorders.capture.journal_thread import JournalThread; finish = JournalThread.finish")
     job(f"JournalThread.finish = lambda *args: time.sleep({head_start}) or finish(*args)")
     job("start(); train(100)")

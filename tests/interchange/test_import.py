@@ -433,3 +433,27 @@ def test_a_journal_that_the_first_release_imported_can_still_be_added_to():
     path.write_bytes(format.frame(format.HEADER, json.dumps(header).encode()) + data[first.end :])
     imported(restarted())
     assert files() == importer.convert(as_bytes(restarted()), "job")
+
+
+_STAGES = [
+    line(0, "START_JOB"),
+    line(0, "START_STEP", 1),
+    line(1, "PAUSE_STEP"),
+    line(1, "START_EVALUATION"),
+    line(2, "END_EVALUATION"),
+    line(2, "START_STEP", 1),
+    line(3, "END_STEP", 1),
+    line(3, "RESET_STEPS"),
+    line(3, "START_STEP", 0),
+    line(4, "END_STEP", 0),
+    line(4, "END_JOB"),
+    line(4, "RESUME_JOB"),
+    line(4, "START_CHECKPOINT_SAVE"),
+    line(5, "END_CHECKPOINT_SAVE"),
+    line(5, "END_JOB"),
+]
+
+
+def test_a_pause_a_reset_and_a_resume_keep_their_place_within_an_instant():
+    imported(shuffled(_STAGES))
+    assert events() == [item["event"] for item in _STAGES]

@@ -87,13 +87,13 @@ def story(start=1, first=0, steps=12):
     return entries
 
 
-def frames_of(header, entries, size=16, seal_every=2):
-    framer, frames = FrameWriter(header), [format.encode_header(header)]
+def frames_of(header, entries, size=16, roll_up_every=2):
+    writer, frames = FrameWriter(header), [format.encode_header(header)]
     for index, batch in enumerate(_encoding.encode(entries, size), 1):
-        frames.append(framer.add(batch))
-        if index % seal_every == 0:
-            frames.append(framer.rollup())
-    return frames if index % seal_every == 0 else [*frames, framer.rollup()]
+        frames.append(writer.add(batch))
+        if index % roll_up_every == 0:
+            frames.append(writer.rollup())
+    return frames if index % roll_up_every == 0 else [*frames, writer.rollup()]
 
 
 def neighbours():
