@@ -32,13 +32,18 @@ class Attempt:
     seconds: Mapping[str, float] = field(default_factory=dict)
     #: Its place in the whole run, from 1, also in the summary of a window.
     number: int = 1
+    #: How long its process had been starting up before `start`, since the attempt before. The
+    #: run counts that as `training_preparation`, and not as downtime.
+    launch_seconds: float = 0.0
+    #: How many accelerators it held, averaged over time if that changed.
+    accelerators: float = 0.0
 
 
 @dataclass(frozen=True)
 class Incident:
     """One interruption and what it cost. Incidents never overlap, so their times can be added."""
 
-    #: `restart`: an attempt ended badly. `rollback`: a process went back to a checkpoint.
+    #: `restart`: an attempt ended badly. `rollback`: a process went back to an earlier step.
     #: `stall`: a step or phase stalled and recovered. `pause`: a completed run was continued.
     #: The first two are disruptions.
     kind: Literal["restart", "rollback", "stall", "pause"]
@@ -52,7 +57,8 @@ class Incident:
     #: Stalled, before the attempt ended or recovered.
     notice_seconds: float = 0.0
     downtime_seconds: float = 0.0
-    #: From the next attempt's start to its first step, less the restore, plus its compilation.
+    #: From the start of the next process to its first step, less the restore, plus that step's
+    #: compilation. For a rollback, the time spent initialising again.
     startup_seconds: float = 0.0
     restore_seconds: float = 0.0
     redone_seconds: float = 0.0
@@ -180,6 +186,15 @@ class Summary:
     warnings: tuple[str, ...] = ()
     #: Productive time since the last checkpoint. It is lost if a failed run is never resumed.
     unsaved_seconds: float = 0.0
+    #: Stalls that count in `seconds` and are not in `incidents`. A training process lists only the
+    #: latest of each attempt. A reader lists all.
+    unlisted_stalls: int = 0
+    #: What it ran on at the end: `accelerators`, and whatever `Event.CAPACITY` stated.
+    capacity: Mapping[str, float] = field(default_factory=dict)
+    #: The share of `total_slices` that it had, averaged over time. None unless it stated both.
+    slice_efficiency: float | None = None
+    #: Time between `start` and `end` that the reader left out. It is not in `elapsed_seconds`.
+    excluded_seconds: float = 0.0
 
     def largest_losses(self) -> list[tuple[str, float]]:
         """Return the categories of badput that took any time, with their seconds, largest first."""

@@ -5,9 +5,10 @@ import json
 
 from tests.compatibility.frames import rollups_of
 
-#: By ROLLUP_VERSION. Add a line for a new version, and never change an old one.
+#: By ROLLUP_VERSION and the state's REVISION. Add a line for a new one, and change no old one.
 DIGESTS = {
-    1: "2fde2228bcc274f1427b26b603ae552a0b27fc0071726790bea857a3e6c9a2aa",
+    (1, 1): "2fde2228bcc274f1427b26b603ae552a0b27fc0071726790bea857a3e6c9a2aa",
+    (1, 2): "c12ef53af270e1d3fb3a59727c74afc3cbc1c8c1892039a125f1ed11e70d6716",
 }
 EPOCH = 1_767_225_600
 
@@ -66,8 +67,8 @@ def test_what_a_rollup_holds_changes_only_with_its_version(tmp_path):
         # A reader takes keys in any order.
         contents = [json.loads(rollup.index), json.loads(rollup.state)]
         digest.update(json.dumps(contents, sort_keys=True).encode() + rollup.columns)
-    version = rollups[-1].version
+    version = (rollups[-1].version, json.loads(rollups[-1].state)["revision"])
     assert digest.hexdigest() == DIGESTS.get(version), (
         f"The rollups differ from those pinned for version {version}. If that is meant, raise "
-        f"ROLLUP_VERSION, and add the new version to DIGESTS with {digest.hexdigest()}."
+        f"REVISION in state.py, extend its migration, and add {digest.hexdigest()} to DIGESTS."
     )

@@ -77,7 +77,7 @@ def timeline(process, *, bounded=False, size=1024):
     for batch in _encoding.encode(entries, size):
         result.feed(batch)
         if result.due:
-            result.seal()
+            result.roll_up()
     result.observe(None)
     return result
 

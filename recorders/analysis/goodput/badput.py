@@ -1,149 +1,142 @@
-"""Decides what stalled, what was start-up and what was wasted, and charges it to accounts."""
+"""Decides which steps were wasted, and which disruption wasted them."""
 
 from __future__ import annotations
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from recorders.analysis.goodput.attempts import AttemptLedger, Loss, Stall
-from recorders.analysis.timeline import stall_rule
-from recorders.analysis.timeline.histogram import median
-from recorders.analysis.timeline.state import OTHER, RECENT, STEP, StallCandidate, StepRange
+from recorders.analysis.goodput.attempts import AttemptLedger, Loss
+from recorders.analysis.timeline.state import STEP, StepRange
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Work:
-    """The part of a stretch that has not been wasted so far."""
+    """The part of a range of steps that has not been wasted so far."""
 
-    account: AttemptLedger
-    stretch: StepRange
-    #: From a row to its step.
+    attempt: AttemptLedger
+    steps: StepRange
+    #: From a step's index to its number.
     step_of: Callable[[int], int]
     end_row: int
     end_total: int
 
-
-def charge_stalls(accounts: list[AttemptLedger]) -> None:
-    """Stalls, and what first steps take beyond the typical step."""
-    early = [account.timeline.meter.clockwork.early(account.state) for account in accounts]
-    any_steps: list[int] = next(filter(None, early), [])
-    # By label: the latest samples of the processes before this one.
-    samples: dict[str, list[int]] = {}
-    hindsight = _samples_of_those_that_trained(accounts)
-    for index, account in enumerate(accounts):
-        timeline = account.timeline
-        for suspect in account.suspects:
-            label, earlier = suspect.label, suspect.earlier
-            if len(earlier) < stall_rule.ENOUGH_SAMPLES:
-                earlier = samples.get(label, []) + earlier
-            young = suspect.first_step or len(earlier) < stall_rule.ENOUGH_SAMPLES
-            usual = earlier
-            if young and label == STEP:
-                usual = (
-                    _less(early[index], suspect) or samples.get(STEP) or _less(any_steps, suspect)
-                )
-            elif young:
-                # With so few before it, those that came after it say what is typical.
-                own = _less(timeline.state.labels[label].samples(), suspect)
-                usual = samples.get(label, []) + own or _less(hindsight.get(label, []), suspect)
-            _judge(account, suspect, median(usual) if usual else None, young)
-        if index + 1 < len(accounts) and accounts[index + 1].timeline is not timeline:
-            for label, found in timeline.state.labels.items():
-                own = found.samples()
-                if label == STEP and found.count + len(found.owns) == len(own):
-                    own = own[1:]  # The first step is not typical.
-                for stall in account.stalls:
-                    if not stall.recovered and stall.suspect.label == label:
-                        own = _less(own, stall.suspect)  # Nor is what the attempt died of.
-                samples[label] = (samples.get(label, []) + own)[-RECENT:]
+    def last_step(self) -> int:
+        return self.step_of(self.end_row - 1)
 
 
-def _samples_of_those_that_trained(accounts: list[AttemptLedger]) -> dict[str, list[int]]:
-    """By label: those of the first process that reached a step and has any."""
-    found: dict[str, list[int]] = {}
-    for timeline in dict.fromkeys(a.timeline for a in accounts if a.state.stretches):
-        for name, label in timeline.state.labels.items():
-            found[name] = found.get(name) or label.samples()
-    return found
+@dataclass(kw_only=True)
+class Waste:
+    """What `charge_waste` found besides the charges."""
+
+    #: The last step that was kept: of all attempts, and of those before the latest.
+    last_kept: int | None = None
+    last_kept_earlier: int | None = None
+    #: For each rollback of the latest attempt: the part of its loss that earlier attempts did.
+    earlier_losses: list[Loss] = field(default_factory=list)
 
 
-def _less(samples: list[int], suspect: StallCandidate) -> list[int]:
-    others = list(samples)
-    if suspect.own in others and not (suspect.open or suspect.first_step):
-        others.remove(suspect.own)
-    return others
-
-
-def _judge(
-    account: AttemptLedger, suspect: StallCandidate, typical: int | None, young: bool
-) -> None:
-    label, own, total = suspect.label, suspect.own, suspect.total
-    limits = account.timeline.header.limits
-    limit = stall_rule.limit_for(limits, label, typical or 0, young, suspect.first_step)
-    ongoing = suspect.open and account.outcome == "running"
-    if own > limit:
-        # With no typical time, only what passed the limit is known to be a stall.
-        excess = max(0, own - (limit if typical is None else typical))
-        fatal = account.ended_badly and (suspect.open or suspect.end > account.progress)
-        account.stalls.append(Stall(suspect, excess, limit, not (ongoing or fatal)))
-        if label != OTHER:
-            account.charge(label, total - excess, total, "stall")
-    if suspect.first_step and typical is None and ongoing:
-        # Until a second step says otherwise, an unfinished first step is starting up.
-        account.charge(STEP, total - own, total, "program_startup")
-    elif suspect.first_step and typical is not None and own <= limit:
-        account.charge(STEP, total - own, total - typical, "program_startup")
-
-
-def charge_waste(accounts: list[AttemptLedger]) -> int | None:
-    """Returns the last step that was kept."""
-    # From `safe` on, which is what can still be wasted, the steps in `kept` never go back.
+def charge_waste(attempts: Sequence[AttemptLedger]) -> Waste:
+    """Charge the steps that were done again, and the step that each attempt died in."""
     kept: list[_Work] = []
-    safe, payer = 0, Loss()
-    for account in accounts:
-        state = account.state
-        total = account.end.totals.get(STEP, 0)
-        unfinished = account.unfinished or 0
-        for stretch, following in itertools.zip_longest(state.stretches, state.stretches[1:]):
-            if stretch.kind == "rollback":
-                payer = Loss()
-                account.rollbacks.append((stretch, payer))
-            if stretch.kind == "reset" or not state.numbered:
+    # What is before this index in `kept` cannot be wasted. After it, step numbers never go back.
+    safe = 0
+    loss = Loss()
+    waste = Waste()
+    for attempt in attempts:
+        state = attempt.state
+        waste.earlier_losses = []
+        for steps, following in itertools.zip_longest(state.stretches, state.stretches[1:]):
+            earlier = Loss()
+            if steps.kind == "rollback":
+                loss = Loss()
+                attempt.rollbacks.append((steps, loss))
+                waste.earlier_losses.append(earlier)
+            if steps.kind == "reset" or not state.numbered:
                 safe = len(kept)
-            while len(kept) > safe and _waste(kept[-1], stretch.step, payer):
+            while len(kept) > safe:
+                work = kept[-1]
+                wasted = _waste_from(work, steps.step)
+                add_loss(loss, wasted)
+                if work.attempt is not attempt:
+                    add_loss(earlier, wasted)
+                if work.end_row > work.steps.row:
+                    break
                 kept.pop()
-            if following:
-                row, end, last = (
-                    following.row,
-                    following.total,
-                    (following.row - 1, following.previous),
-                )
-            else:
-                row, end = account.end.rows, total - unfinished
-                last = (row - (account.unfinished is None), state.last_step or 0)
-            if row > stretch.row:
-                step_of = account.timeline.numbering(stretch, last)
-                kept.append(_Work(account, stretch, step_of, row, end))
+            work = _work_of(attempt, steps, following)
+            if work.end_row > steps.row:
+                kept.append(work)
         if not state.numbered:
             safe = len(kept)
         if state.stretches:
-            payer = account.loss
-        if account.ended_badly and account.unfinished is not None:
-            payer.nanoseconds += account.charge(STEP, total - unfinished, total, "wasted_progress")
-            payer.steps += 1
-    return kept[-1].step_of(kept[-1].end_row - 1) if kept else None
+            loss = attempt.loss
+        if attempt.ended_badly and attempt.unfinished is not None:
+            total = attempt.end.totals.get(STEP, 0)
+            wasted_ns = attempt.charge(STEP, total - attempt.unfinished, total, "wasted_progress")
+            add_loss(loss, Loss(wasted_ns, steps=1))
+    waste.last_kept = kept[-1].last_step() if kept else None
+    before = (work.last_step() for work in reversed(kept) if work.attempt is not attempts[-1])
+    waste.last_kept_earlier = next(before, None)
+    return waste
 
 
-def _waste(work: _Work, step: int, payer: Loss) -> bool:
-    """Wastes the part from that step on, and says whether nothing is left."""
-    account, stretch = work.account, work.stretch
-    row = stretch.row + bisect_left(range(stretch.row, work.end_row), step, key=work.step_of)
-    if row < work.end_row:
-        total = account.timeline.total_before(row, stretch, work.end_row, work.end_total)
-        payer.nanoseconds += account.charge(STEP, total, work.end_total, "wasted_progress")
-        payer.steps += work.end_row - row
-        account.wasted_rows.append((row, work.end_row))
-        work.end_row, work.end_total = row, total
-    return row == stretch.row
+def add_loss(loss: Loss, more: Loss) -> None:
+    """Add the second loss to the first."""
+    loss.nanoseconds += more.nanoseconds
+    loss.steps += more.steps
+
+
+def _work_of(attempt: AttemptLedger, steps: StepRange, following: StepRange | None) -> _Work:
+    if following:
+        end_row = following.row
+        end_total = following.total
+        last = (end_row - 1, following.previous)
+    else:
+        end_row = attempt.end.rows
+        end_total = attempt.end.totals.get(STEP, 0) - (attempt.unfinished or 0)
+        last_row = end_row - 1 if attempt.unfinished is None else end_row
+        last = (last_row, attempt.state.last_step or 0)
+    step_of = attempt.timeline.numbering(steps, last)
+    return _Work(
+        attempt=attempt, steps=steps, step_of=step_of, end_row=end_row, end_total=end_total
+    )
+
+
+def _waste_from(work: _Work, step: int) -> Loss:
+    """Waste the part of the work from that step on, and return what it was."""
+    attempt = work.attempt
+    row = work.steps.row + bisect_left(range(work.steps.row, work.end_row), step, key=work.step_of)
+    if row >= work.end_row:
+        return Loss()
+    total = attempt.timeline.total_before(row, work.steps, work.end_row, work.end_total)
+    loss = Loss(attempt.charge(STEP, total, work.end_total, "wasted_progress"), work.end_row - row)
+    attempt.wasted_rows.append((row, work.end_row))
+    work.end_row = row
+    work.end_total = total
+    return loss
+
+
+def unsaved_ns(attempts: Sequence[AttemptLedger]) -> int:
+    """Return the productive time since the last checkpoint."""
+    attempt = next((a for a in reversed(attempts) if a.state.stretches), None)
+    if attempt is None:
+        return 0
+    # An attempt or a rollback starts from a checkpoint, whether or not its saving was recorded.
+    ranges = attempt.state.stretches
+    loaded = next((steps for steps in reversed(ranges) if steps.kind != "reset"), ranges[0])
+    end_total = attempt.end.totals.get(STEP, 0)
+    saved_total = max(loaded.total, _saved_total(attempt, loaded))
+    saved = attempt.end._replace(totals={**attempt.end.totals, STEP: min(saved_total, end_total)})
+    return attempt.breakdown(saved, attempt.end)["productive"]
+
+
+def _saved_total(attempt: AttemptLedger, loaded: StepRange) -> int:
+    if attempt.state.saved_totals:
+        return attempt.state.saved_totals[-1]
+    row = min(attempt.timeline.state.saved_row, attempt.end.rows)
+    if attempt.end.saves == attempt.start.saves or row <= loaded.row:
+        return 0
+    # The rollups of the first release have only the index of the step after the save.
+    finished_total = attempt.end.totals.get(STEP, 0) - (attempt.unfinished or 0)
+    return attempt.timeline.total_before(row, loaded, attempt.end.rows, finished_total)

@@ -1,244 +1,143 @@
-"""From one rank's judged attempts to a summary."""
+"""Turns the ledger of one rank into a summary."""
 
 from __future__ import annotations
 
-import itertools
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 
-from recorders._encoding import bits_float
-from recorders.analysis.goodput import throughput
-from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
-from recorders.analysis.goodput.incidents import incidents
-from recorders.analysis.goodput.throughput import Share
+from recorders.analysis.goodput.attempts import RankLedger
+from recorders.analysis.goodput.badput import unsaved_ns
+from recorders.analysis.goodput.capacity import capacity_at
+from recorders.analysis.goodput.incidents import incidents_of
+from recorders.analysis.goodput.period import Period
+from recorders.analysis.goodput.sums import Sums, SumsCache, by_category, in_seconds
 from recorders.analysis.timeline import histogram
-from recorders.analysis.timeline.settings import Rates
-from recorders.analysis.timeline.stall_rule import phase_name
-from recorders.analysis.timeline.state import BETWEEN, OTHER, RECENT, STEP
-from recorders.analysis.timeline.timeline import Timeline
 from recorders.job.model import Job
-from recorders.summary import CATEGORIES, Attempt, StepTimes, Summary, Window
+from recorders.summary import Summary, Window
 
 
 def summarize(
     job: Job,
-    books: RankLedger,
+    ledger: RankLedger,
     *,
     since: int | None = None,
     until: int | None = None,
     rates: Mapping[str, float] | None = None,
+    exclude: Iterable[tuple[int, int]] = (),
 ) -> Summary:
-    """Everything but findings, advice, counters and the warnings that need other ranks.
+    """Return everything but findings, advice, counters and the warnings that need other ranks.
 
-    `since` and `until` are epoch nanoseconds. `rates` replace the recorded ones.
+    Args:
+        job: The rank's latest process.
+        ledger: The rank's attempts.
+        since: The start of the window, in epoch nanoseconds.
+        until: Its end.
+        rates: Fields of `Rates` that replace the recorded ones.
+        exclude: Intervals of epoch nanoseconds that count as no time at all.
     """
-    accounts = books.accounts
-    if not accounts:
-        zeros = dict.fromkeys(CATEGORIES, 0)
-        return Summary(job.run, job.metadata, seconds=_seconds(zeros), nanoseconds=zeros)
-    period = _Period(accounts, [_rates(account, rates or {}) for account in accounts])
+    attempts = ledger.attempts
+    if not attempts:
+        zeros = by_category({})
+        return Summary(job.run, job.metadata, seconds=in_seconds(zeros), nanoseconds=zeros)
+    exclude = list(exclude)
+    period = Period(attempts, rates or {}, exclude)
     low = 0 if since is None else period.offset_of(since)
     high = period.length if until is None else max(low, period.offset_of(until))
-    shares = period.shares(low, high)
-    totals = _totals(share.nanoseconds for share in shares)
+    is_plain = since is None and until is None and not rates and not exclude
+    cache = ledger.cache if is_plain and ledger.cache else SumsCache()
+    indexes = period.indexes(low, high)
+    sums = _add_up(period, indexes, low, high, cache)
+    totals = by_category(sums.nanoseconds)
+    processes = sums.processes
 
-    inside = [share.account for share in shares] or accounts[-1:]
-    latest, first = inside[-1], accounts.index(inside[0])
-    timelines = list(dict.fromkeys(account.timeline for account in inside))
-    start, end = period.epoch_of(low), period.epoch_of(high)
-    bills = [
-        replace(bill, attempt=bill.attempt - first)
-        for time, bill in incidents(accounts, period.rates)
-        if period.holds(bill.attempt, time, low, high)
-    ]
-    running = latest.outcome == "running"
-    stepped = [account.state.last_step for account in inside if account.state.stretches]
-    kept_steps = sum(share.kept_steps for share in shares)
+    latest_index = indexes[-1] if indexes else len(attempts) - 1
+    latest = attempts[latest_index]
+    is_to_the_end = high == period.length
+    is_running = latest.outcome == "running" and is_to_the_end
+    is_stalled = bool(latest.stalled_wait_ns) or any(not s.recovered for s in latest.stalls)
+    end_ns = latest.start.time + max(0, high - period.start_offset(latest_index))
+    capacity = capacity_at(latest, period.rates(latest_index), end_ns)
+    unsaved = min(unsaved_ns(attempts), totals["productive"]) if is_to_the_end else 0
     return Summary(
         run=job.run,
         metadata=job.metadata,
-        outcome=latest.outcome,
-        start=start,
-        end=end,
-        elapsed_seconds=(high - low) / 1e9,
+        outcome=sums.attempts[-1].outcome if sums.attempts else latest.outcome,
+        start=period.epoch_of(low),
+        end=period.epoch_of(high),
+        elapsed_seconds=period.included_ns(low, high) / 1e9,
+        excluded_seconds=(high - low - period.included_ns(low, high)) / 1e9,
         goodput=_goodput(totals),
-        seconds=_seconds(totals),
+        seconds=in_seconds(totals),
         nanoseconds=totals,
         windows=tuple(
-            period.window(seconds, low, high) for seconds in latest.timeline.header.window_seconds
+            _window(period, seconds, max(low, high - seconds * 10**9), high, cache)
+            for seconds in latest.timeline.header.window_seconds
         ),
-        last_step=stepped[-1] if stepped else None,
-        last_productive_step=books.last_kept,
-        kept_steps=kept_steps,
-        redone_steps=sum(bill.redone_steps for bill in bills),
-        checkpoints=sum(share.saves for share in shares),
-        step_time=_step_times(shares),
+        last_step=sums.last_step,
+        last_productive_step=ledger.last_kept,
+        kept_steps=sums.kept_steps,
+        redone_steps=sums.redone_steps,
+        checkpoints=sums.checkpoints,
+        unsaved_seconds=unsaved / 1e9,
+        step_time=histogram.step_times(processes.steps, processes.recent_step_ns),
         process_step_time=latest.timeline.step_times(),
-        values={
-            name: bits_float(bits)
-            for timeline in timelines
-            for name, (_, bits) in sorted(timeline.state.values.items())
-        },
-        section_seconds=_seconds(
-            _sum(
-                {name: s.total + sum(s.owns) for name, s in timeline.state.sections.items()}
-                for timeline in timelines
-            )
-        ),
-        background_seconds=_seconds(_sum(timeline.state.background for timeline in timelines)),
-        phase_counts=_sum(map(_phase_counts, timelines)),
-        phase=latest.position.phase if running else None,
-        stalled=running and any(not stall.recovered for stall in latest.stalls),
-        seconds_since_step=(latest.end.time - latest.progress) / 1e9 if running else None,
-        disruptions=sum(bill.kind in ("restart", "rollback") for bill in bills),
-        attempts=tuple(_attempt(share) for share in shares),
-        incidents=tuple(bills),
-        accelerator_hours=throughput.accelerator_hours(shares),
-        productive_accelerator_hours=throughput.accelerator_hours(shares, "productive"),
-        throughput=throughput.throughput(shares),
-        cost=throughput.cost(shares, list(totals)),
-        warnings=tuple(books.warnings),
+        values=processes.values,
+        section_seconds=in_seconds(dict(sorted(processes.section_ns.items()))),
+        background_seconds=in_seconds(dict(sorted(processes.background_ns.items()))),
+        phase_counts=dict(sorted(processes.phase_counts.items())),
+        phase=latest.position.phase if is_running else None,
+        stalled=is_running and is_stalled,
+        seconds_since_step=(latest.end.time - latest.progress) / 1e9 if is_running else None,
+        disruptions=sums.disruptions,
+        attempts=tuple(sums.attempts),
+        incidents=tuple(sums.incidents),
+        unlisted_stalls=sums.unlisted_stalls,
+        capacity={**capacity.stated, "accelerators": capacity.accelerators},
+        slice_efficiency=sums.usage.slice_efficiency(),
+        accelerator_hours=sums.usage.accelerator_hours,
+        productive_accelerator_hours=sums.usage.productive_accelerator_hours,
+        throughput=sums.usage.throughput(sums.nanoseconds),
+        cost=sums.usage.cost(totals),
+        warnings=tuple(ledger.warnings),
     )
 
 
-class _Period:
-    """The attempts and their downtime laid end to end. An offset counts from the run's start."""
+def _add_up(period: Period, indexes: range, low: int, high: int, cache: SumsCache) -> Sums:
+    def add(sums: Sums, index: int) -> None:
+        incidents = [
+            incident
+            for mono_ns, incident in incidents_of(period, index, index - indexes.start)
+            if period.holds(index, mono_ns, low, high)
+        ]
+        sums.add(period.share(index, low, high), incidents)
 
-    def __init__(self, accounts: Sequence[AttemptLedger], rates: Sequence[Rates]) -> None:
-        self._accounts, self.rates = accounts, rates
-        self._offsets: list[int] = []
-        self.length = 0
-        for account in accounts:
-            self._offsets.append(self.length + account.gap)
-            self.length = self._offsets[-1] + account.until - account.start.time
-
-    def offset_of(self, epoch_ns: int) -> int:
-        """Each attempt's own wall clock places the times within it and the downtime after it."""
-        limit = self.length
-        for account, offset in zip(self._accounts[::-1], self._offsets[::-1], strict=True):
-            into = epoch_ns - account.start.time - account.timeline.header.offset_ns
-            if into >= 0:
-                return min(offset + into, limit)
-            limit = offset
-        return 0
-
-    def epoch_of(self, offset: int) -> float:
-        index = max(0, bisect_right(self._offsets, offset) - 1)
-        account = self._accounts[index]
-        return account.timeline.epoch(account.start.time + offset - self._offsets[index])
-
-    def holds(self, index: int, time: int, low: int, high: int) -> bool:
-        """Whether an instant of an attempt is inside. A border belongs to the earlier side."""
-        offset = self._offsets[index] + time - self._accounts[index].start.time
-        return (
-            self._overlaps(index, low, high)
-            and self._after(index, offset, low)
-            and (high == self.length or not self._after(index, offset, high))
-        )
-
-    def _after(self, index: int, offset: int, border: int) -> bool:
-        begins = self._offsets[index] - self._accounts[index].gap
-        return offset > border or begins >= border
-
-    def _overlaps(self, index: int, low: int, high: int) -> bool:
-        """Whether the attempt, or the downtime before it, is at least partly inside."""
-        account, offset = self._accounts[index], self._offsets[index]
-        first, last = offset - account.gap, offset + account.until - account.start.time
-        return (last > low or first >= low) and (first < high or high == self.length)
-
-    def shares(self, low: int, high: int) -> list[Share]:
-        shares = []
-        for index, account in enumerate(self._accounts):
-            if not self._overlaps(index, low, high):
-                continue
-            offset, length = self._offsets[index], account.until - account.start.time
-            first = offset - account.gap
-            since = account.start.time + max(0, low - offset)
-            until = account.start.time + max(0, min(length, high - offset))
-            start = account.at(since)
-            end = account.end if high >= offset + length else account.at(until)
-            nanoseconds = account.breakdown(start, end)
-            # Nothing is known yet of the time since a running process was last seen.
-            nanoseconds[OTHER] += until - since - (end.time - start.time)
-            nanoseconds["restart"] += max(0, min(high, offset) - max(low, first))
-            counts = (
-                range(start.rows, end.rows),
-                account.kept_rows(start, end),
-                end.saves - start.saves,
-            )
-            shares.append(Share(account, self.rates[index], nanoseconds, *counts))
-        return shares
-
-    def window(self, seconds: int, low: int, high: int) -> Window:
-        low = max(low, high - seconds * 10**9)
-        totals = _totals(share.nanoseconds for share in self.shares(low, high))
-        return Window(seconds, (high - low) / 1e9, _goodput(totals), _seconds(totals))
+    cached = cache.update(period.attempts)
+    for index in range(len(cache.running_totals), cached):
+        add(cache.sums, index)
+        cache.running_totals.append(cache.sums.nanoseconds.copy())
+    sums = cache.sums.copy()
+    for index in indexes[cached:]:
+        add(sums, index)
+    sums.finish_process()
+    return sums
 
 
-def _rates(account: AttemptLedger, given: Mapping[str, float]) -> Rates:
-    recorded = account.timeline.header.rates
-    if "price_per_hour" in given:
-        recorded = replace(recorded, price_per_accelerator_hour=None)
-    if "flops_per_token" in given:
-        recorded = replace(recorded, flops_per_step=None)
-    return replace(recorded, **given)
-
-
-def _sum(mappings: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    total: Counter[str] = Counter()
-    for mapping in mappings:
-        total.update(mapping)
-    return dict(sorted(total.items()))
-
-
-def _totals(mappings: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    return dict.fromkeys(CATEGORIES, 0) | _sum(mappings)
-
-
-def _seconds(nanoseconds: Mapping[str, int]) -> dict[str, float]:
-    return {name: amount / 1e9 for name, amount in nanoseconds.items()}
+def _window(period: Period, seconds: int, low: int, high: int, cache: SumsCache) -> Window:
+    indexes = period.indexes(low, high)
+    nanoseconds: Counter[str] = Counter()
+    cached = len(cache.running_totals)
+    if indexes.start < cached:
+        # The first attempt may be partly outside. The others in the cache are wholly inside.
+        nanoseconds.update(cache.running_totals[-1])
+        nanoseconds.subtract(cache.running_totals[indexes.start])
+        uncached = [indexes.start, *range(cached, indexes.stop)]
+    else:
+        uncached = list(indexes)
+    for index in uncached:
+        nanoseconds.update(period.share(index, low, high).nanoseconds)
+    totals = by_category(nanoseconds)
+    return Window(seconds, sum(totals.values()) / 1e9, _goodput(totals), in_seconds(totals))
 
 
 def _goodput(totals: Mapping[str, int]) -> float:
     return totals["productive"] / (sum(totals.values()) or 1)
-
-
-def _phase_counts(timeline: Timeline) -> dict[str, int]:
-    return {
-        phase_name(name): count
-        for name, label in timeline.state.labels.items()
-        if name not in (STEP, OTHER, BETWEEN) and (count := label.count + len(label.owns))
-    }
-
-
-def _step_times(shares: Sequence[Share]) -> StepTimes:
-    histograms = []
-    recent: list[int] = []
-    for timeline, group in itertools.groupby(shares, lambda share: share.account.timeline):
-        ranges = [share.rows for share in group]
-        rows = range(ranges[0].start, ranges[-1].stop)
-        if len(rows) == timeline.meter.clockwork.rows():
-            histograms.append(timeline.step_histogram())
-        else:
-            histograms.append(histogram.add({}, timeline.owns(rows.start, rows.stop)))
-        recent += timeline.owns(max(rows.start, rows.stop - RECENT), rows.stop)
-    return histogram.step_times(histogram.merged(histograms), recent[-RECENT:])
-
-
-def _attempt(share: Share) -> Attempt:
-    account = share.account
-    state, job, epoch = account.state, account.timeline.job, account.timeline.epoch
-    return Attempt(
-        start=epoch(account.start.time),
-        end=epoch(account.until),
-        first_step=state.first_step,
-        last_step=state.last_step,
-        outcome=account.outcome,
-        reason=state.reason,
-        host=job.host,
-        world_size=job.world_size,
-        job_id=job.job_id,
-        seconds=_seconds({n: x for n, x in _totals([share.nanoseconds]).items() if n != "restart"}),
-    )

@@ -1,118 +1,169 @@
-"""The bill for each interruption."""
+"""Each interruption of a run, and what it cost."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
 
 from recorders._encoding import NO_STEP
 from recorders.analysis.goodput.attempts import AttemptLedger
+from recorders.analysis.goodput.capacity import capacity_at
+from recorders.analysis.goodput.period import Period
 from recorders.analysis.goodput.throughput import price_per_second
-from recorders.analysis.timeline.settings import Rates
-from recorders.analysis.timeline.span_tracker import RESTORE
+from recorders.analysis.timeline.span_tracker import RETRY_PHASES
 from recorders.analysis.timeline.stall_rule import phase_name
-from recorders.analysis.timeline.state import OTHER
+from recorders.analysis.timeline.state import OTHER, RESTORE
 from recorders.summary import Incident
 
-#: When progress stopped, on the attempt's own clock, and the bill.
+#: When progress stopped, on the attempt's monotonic clock, and the incident.
 Dated = tuple[int, Incident]
+#: The cause of a rollback that had no restore.
+_REINITIALIZATION = "reinitialization"
 
 
-def incidents(accounts: Sequence[AttemptLedger], rates: Sequence[Rates]) -> list[Dated]:
-    """In order of time. `rates` has one item for each account."""
+def incidents_of(period: Period, index: int, place: int) -> list[Dated]:
+    """Return the incidents of one attempt in order of time.
+
+    Args:
+        period: The run's attempts.
+        index: Which of them.
+        place: The attempt's index in the summary, which may begin at a later attempt.
+    """
+    attempt = period.attempts[index]
     found = []
-    prices = list(map(price_per_second, accounts, rates))
-    for index, account in enumerate(accounts):
-        following = accounts[index + 1] if index + 1 < len(accounts) else None
-        bills = sorted(_within(index, account), key=itemgetter(0))
-        found += [(time, _priced(bill, prices[index], prices[index])) for time, bill in bills]
-        if following or account.ended_badly:
-            time, bill = _ending(index, account, following)
-            found.append((time, _priced(bill, prices[index], prices[index + bool(following)])))
+    within = [*_stalls(attempt, place), *_rollbacks(attempt, place)]
+    for mono_ns, incident in sorted(within, key=itemgetter(0)):
+        price = _price(period, index, mono_ns)
+        found.append((mono_ns, _with_totals(incident, price, price)))
+    has_next = index + 1 < len(period.attempts)
+    if has_next or attempt.ended_badly:
+        mono_ns, incident = _ending(attempt, place)
+        price = next_price = _price(period, index, attempt.end.time)
+        if has_next:
+            incident = _with_next_start(incident, period, index + 1)
+            next_price = _price(period, index + 1, period.attempts[index + 1].start.time)
+        found.append((mono_ns, _with_totals(incident, price, next_price)))
     return found
 
 
-def _priced(bill: Incident, price: float | None, next_price: float | None) -> Incident:
-    """Getting going again is at the next attempt's price, as it is in the run's cost."""
-    lost = bill.notice_seconds + bill.redone_seconds
-    again = bill.downtime_seconds + bill.startup_seconds + bill.restore_seconds
+def _price(period: Period, index: int, mono_ns: int) -> float | None:
+    rates = period.rates(index)
+    if rates.price_per_accelerator_hour is None:
+        return price_per_second(rates, accelerators=0)
+    return price_per_second(rates, capacity_at(period.attempts[index], rates, mono_ns).accelerators)
+
+
+def _with_totals(incident: Incident, price: float | None, next_price: float | None) -> Incident:
+    """Add the total and the cost. Starting again is at the next attempt's price."""
+    lost = incident.notice_seconds + incident.redone_seconds
+    again = incident.downtime_seconds + incident.startup_seconds + incident.restore_seconds
     cost = None if price is None or next_price is None else price * lost + next_price * again
-    return replace(bill, seconds=lost + again, cost=cost)
+    return replace(incident, seconds=lost + again, cost=cost)
 
 
-def _within(index: int, account: AttemptLedger) -> Iterator[Dated]:
-    epoch = account.timeline.epoch
-    # By rollback: what its restore stalled for, which is on the stall's own bill.
-    stalled: Counter[int] = Counter()
-    for suspect, excess, _, recovered in account.stalls:
-        if suspect.label != OTHER and (recovered or not account.ended_badly):
-            step = None if suspect.step == NO_STEP else suspect.step
-            time, cause = suspect.end - excess, phase_name(suspect.label)
-            yield time, Incident("stall", epoch(time), index, step, cause, excess / 1e9)
-        if suspect.label == RESTORE:
-            place = bisect_left(account.rollbacks, suspect.end, key=lambda item: item[0].time)
-            if any(s.previous == suspect.step for s, _ in account.rollbacks[place : place + 1]):
-                stalled[place] += excess
-    for place, (stretch, loss) in enumerate(account.rollbacks):
-        time = stretch.time - stretch.restore
-        bill = Incident(
-            "rollback",
-            epoch(time),
-            index,
-            stretch.previous,
-            RESTORE,
-            restore_seconds=max(0, stretch.restore - stalled[place]) / 1e9,
+def _stalls(attempt: AttemptLedger, place: int) -> Iterator[Dated]:
+    """Yield the stalls that the attempt did not die of."""
+
+    def dated(end_ns: int, length_ns: int, step: int | None, label: str) -> Dated:
+        incident = Incident(
+            kind="stall",
+            time=attempt.timeline.epoch(end_ns - length_ns),
+            attempt=place,
+            step=None if step == NO_STEP else step,
+            cause=phase_name(label),
+            notice_seconds=length_ns / 1e9,
+        )
+        return end_ns - length_ns, incident
+
+    for span, excess_ns, _, recovered in attempt.stalls:
+        if span.label != OTHER and (recovered or not attempt.ended_badly):
+            yield dated(span.end, excess_ns, span.step, span.label)
+    if attempt.stalled_wait_ns and not attempt.ended_badly:
+        yield dated(attempt.end.time, attempt.stalled_wait_ns, attempt.state.last_step, OTHER)
+
+
+def _rollbacks(attempt: AttemptLedger, place: int) -> Iterator[Dated]:
+    # By rollback: how long its phases stalled, which is an incident of its own.
+    stalled_restore_ns: Counter[int] = Counter()
+    stalled_reinit_ns: Counter[int] = Counter()
+    for span, excess_ns, _, _ in attempt.stalls:
+        if span.label == RESTORE or span.label in RETRY_PHASES:
+            index = bisect_left(attempt.rollbacks, span.end, key=lambda item: item[0].time)
+            if any(s.previous == span.step for s, _ in attempt.rollbacks[index : index + 1]):
+                stalled_ns = stalled_restore_ns if span.label == RESTORE else stalled_reinit_ns
+                stalled_ns[index] += excess_ns
+    for index, (steps, loss) in enumerate(attempt.rollbacks):
+        mono_ns = max(attempt.start.time, steps.time - steps.restore - steps.reinit)
+        incident = Incident(
+            kind="rollback",
+            time=attempt.timeline.epoch(mono_ns),
+            attempt=place,
+            step=steps.previous,
+            cause=_REINITIALIZATION if steps.reinit and not steps.restore else RESTORE,
+            startup_seconds=max(0, steps.reinit - stalled_reinit_ns[index]) / 1e9,
+            restore_seconds=max(0, steps.restore - stalled_restore_ns[index]) / 1e9,
             redone_seconds=loss.nanoseconds / 1e9,
             redone_steps=loss.steps,
         )
-        yield time, bill
+        yield mono_ns, incident
 
 
-def _notice(account: AttemptLedger) -> int:
-    """How long it had been stuck when it ended badly. In unlabelled time, that is all of it."""
-    if not account.ended_badly:
+def _notice_ns(attempt: AttemptLedger) -> int:
+    """Return how long it had been stuck when it ended badly. Unlabelled time counts in full."""
+    if not attempt.ended_badly:
         return 0
-    return sum(
-        stall.suspect.own if stall.suspect.label == OTHER else stall.excess
-        for stall in account.stalls
-        if not stall.recovered
+    fatal = [stall for stall in attempt.stalls if not stall.recovered]
+    labelled_ns = sum(stall.excess for stall in fatal if stall.suspect.label != OTHER)
+    unlabelled_ns = sum(stall.suspect.own for stall in fatal if stall.suspect.label == OTHER)
+    return labelled_ns + max(unlabelled_ns, attempt.stalled_wait_ns)
+
+
+def _ending(attempt: AttemptLedger, place: int) -> Dated:
+    notice_ns = _notice_ns(attempt)
+    mono_ns = attempt.end.time - notice_ns
+    return mono_ns, Incident(
+        kind="restart" if attempt.ended_badly else "pause",
+        time=attempt.timeline.epoch(mono_ns),
+        attempt=place,
+        step=attempt.state.last_step,
+        cause=attempt.state.reason or attempt.outcome,
+        notice_seconds=notice_ns / 1e9,
+        redone_seconds=attempt.loss.nanoseconds / 1e9,
+        redone_steps=attempt.loss.steps,
     )
 
 
-def _getting_going(account: AttemptLedger) -> tuple[int, int]:
-    """Its start-up and its restore. Stalls have bills of their own."""
-    state = account.state
-    ready = state.first_step_start or account.end
-    before = account.breakdown(account.start, ready)
-    first = account.breakdown(ready, state.first_step_end or account.end)
-    restore = before[RESTORE]
-    # A restore after the first step began may belong to a rollback, which has its own bill.
-    if not account.rollbacks or account.rollbacks[0][0].row > ready.rows + 1:
-        restore += first[RESTORE]
-    stalled = before["stall"]
-    if not state.first_step_start and account.ended_badly:
-        stalled = sum(stall.excess for stall in account.stalls if stall.recovered)
-        stalled += _notice(account)
-    return max(0, before.total() - before[RESTORE] - stalled) + first["program_startup"], restore
-
-
-def _ending(index: int, account: AttemptLedger, following: AttemptLedger | None) -> Dated:
-    notice = _notice(account)
-    startup, restore = _getting_going(following) if following else (0, 0)
-    time = account.end.time - notice
-    return time, Incident(
-        "restart" if account.ended_badly else "pause",
-        account.timeline.epoch(time),
-        index,
-        account.state.last_step,
-        account.state.reason or account.outcome,
-        notice_seconds=notice / 1e9,
-        downtime_seconds=(following.gap if following else 0) / 1e9,
-        startup_seconds=startup / 1e9,
-        restore_seconds=restore / 1e9,
-        redone_seconds=account.loss.nanoseconds / 1e9,
-        redone_steps=account.loss.steps,
+def _with_next_start(incident: Incident, period: Period, index: int) -> Incident:
+    """Add what it took for the attempt with that index to get going."""
+    start = period.start_offset(index)
+    launch = start - period.attempts[index].launch_ns
+    startup_ns, restore_ns = _startup_and_restore_ns(period.attempts[index])
+    return replace(
+        incident,
+        downtime_seconds=period.included_ns(period.first_offset(index), launch) / 1e9,
+        startup_seconds=(period.included_ns(launch, start) + startup_ns) / 1e9,
+        restore_seconds=restore_ns / 1e9,
     )
+
+
+def _startup_and_restore_ns(attempt: AttemptLedger) -> tuple[int, int]:
+    """Return the attempt's start-up and its restore, without stalls, which are other incidents."""
+    state = attempt.state
+    ready = state.first_step_start or attempt.end
+    before = attempt.breakdown(attempt.start, ready)
+    first = attempt.breakdown(ready, state.first_step_end or attempt.end)
+    restore_ns = before[RESTORE]
+    # A restore after the first step began may belong to a rollback.
+    if not attempt.rollbacks or attempt.rollbacks[0][0].row > ready.rows + 1:
+        restore_ns += first[RESTORE]
+    stalled_ns = before["stall"]
+    if not state.first_step_start and attempt.ended_badly:
+        stalled_ns = sum(stall.excess for stall in attempt.stalls if stall.recovered)
+        stalled_ns += _notice_ns(attempt)
+    # A step that was paused before the first one has left time of its own here.
+    stepped_ns = before["productive"] + before["wasted_progress"]
+    setup_ns = max(0, before.total() - before[RESTORE] - stalled_ns - stepped_ns)
+    return setup_ns + first["program_startup"], restore_ns

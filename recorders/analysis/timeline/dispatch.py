@@ -1,213 +1,287 @@
-"""Reads a process's records: steps and phases go to the clockwork, the rest is noted here."""
+"""Reads a process's records: steps and phases go to the span tracker, and the rest is kept here."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from recorders import _encoding
-from recorders._encoding import RECORD, Batch
+from recorders._encoding import NO_STEP, RECORD, Batch
+from recorders.analysis.timeline.rollup import Note
 from recorders.analysis.timeline.span_tracker import MAX_DEPTH, SpanTracker
-from recorders.analysis.timeline.state import Span, SpanStats
-from recorders.events import PHASES, Event
+from recorders.analysis.timeline.state import SAVE, CapacityChange, Span, SpanStats
+from recorders.events import Event
 from recorders.summary import CUSTOM
 
+__all__ = ["AMOUNTS", "CAPACITY_KEYS", "Note", "RecordDispatcher"]
+
+#: Takes a record's monotonic time, argument, label and thread.
 _Handler = Callable[[int, int, Any, int], object]
-_PHASE_OF = {event.value: name for name, pair in PHASES.items() for event in pair}
+_Outcome = tuple[Literal["failed", "terminated"], str]
+_EVENTS = {event.value: event for event in Event}
 #: Values that say how much work a step did.
 AMOUNTS = ("tokens", "samples", "flops")
+#: The details of `Event.CAPACITY`.
+CAPACITY_KEYS = ("accelerators", "accelerators_per_rank", "workers", "slices", "total_slices")
+_WITH_DETAILS = frozenset((*_encoding.WITH_NOTES, Event.WARNING, Event.CAPACITY))
+#: Signals that ask a process to stop. After the job's end, they do not undo the job.
+_STOP_SIGNALS = frozenset(("SIGTERM", "SIGINT", "SIGHUP"))
+_MAX_AMOUNT = 1e30
 _MAX_OPEN_CALLS = 1024
 _MAX_ROUTES = 16384
-
-
-class Note(NamedTuple):
-    """A failure, exit, stall or recovery, with the details that `Event` lists."""
-
-    time: int
-    #: The event's name.
-    event: str
-    #: An index into the process's attempts; -1 before the first.
-    attempt: int
-    details: Mapping[str, Any]
+_MAX_WARNINGS = 20
+_WARNING_BYTES = 1000
 
 
 class RecordDispatcher:
     """The incremental, pure reading of one process's records."""
 
-    def __init__(self, clockwork: SpanTracker) -> None:
-        self.clockwork, self.state = clockwork, clockwork.state
-        #: Since the last seal.
+    def __init__(self, tracker: SpanTracker) -> None:
+        self.tracker = tracker
+        self.state = tracker.state
+        #: Since the last rollup.
         self.notes: list[Note] = []
+        #: By tag: the handler, and the label and thread to give it.
         self._routes: dict[int, tuple[_Handler, Any, int]] = {}
         self._details: Mapping[int, Mapping[str, Any]] = {}
+        #: By code. Phases and the events with details are not here.
+        self._handlers: dict[int, _Handler] = {
+            Event.START_JOB.value: tracker.start_job,
+            Event.END_JOB.value: tracker.end_job,
+            Event.RESUME_JOB.value: tracker.resume_job,
+            Event.START_STEP.value: tracker.start_step,
+            Event.END_STEP.value: tracker.end_step,
+            Event.PAUSE_STEP.value: tracker.pause_step,
+            Event.RESET_STEPS.value: tracker.reset_steps,
+            Event.GAP.value: tracker.gap,
+            Event.START_SECTION.value: self._start_section,
+            Event.END_SECTION.value: self._end_section,
+            Event.SECTION_TIME.value: self._section_time,
+            Event.START_CALL.value: self._start_call,
+            Event.END_CALL.value: self._end_call,
+            Event.VALUES.value: self._touch,
+            Event.LAUNCH.value: self._touch,
+            _encoding.VALUE: self._value,
+            _encoding.LENGTH: self._set_length,
+        }
+
+    @property
+    def clockwork(self) -> SpanTracker:
+        """The earlier name of `tracker`."""
+        return self.tracker
 
     def feed(self, batch: Batch) -> None:
-        """Reads the batch's unseen records."""
-        state, routes = self.state, self._routes
+        """Read the records of the batch that have not been read yet."""
+        state = self.state
+        routes = self._routes
         if batch.names:
             state.names.update(batch.names)
             routes.clear()
         self._details = batch.notes
         data = batch.since(state.next)
         if data and batch.first > state.next:
-            time = RECORD.unpack_from(data)[0]
-            self.clockwork.gap(time, batch.first - state.next, None, 0)
+            self.tracker.gap(RECORD.unpack_from(data)[0], batch.first - state.next, None, 0)
         if data:
             state.next = batch.first + len(batch)
-        for time, arg, tag in RECORD.iter_unpack(data):
+        for mono_ns, arg, tag in RECORD.iter_unpack(data):
             try:
                 handler, label, thread = routes[tag]
             except KeyError:
                 handler, label, thread = self._route(tag)
-            handler(time, arg, label, thread)
-        for time, thread, _, name, value in batch.late:
-            self._value(time, _encoding.float_bits(value), name, thread)
+            handler(mono_ns, arg, label, thread)
+        for mono_ns, thread, step, name, value in batch.late:
+            self._value(mono_ns, _encoding.float_bits(value), name, thread, deferred_step=step)
 
     def _route(self, tag: int) -> tuple[_Handler, Any, int]:
-        clockwork, code = self.clockwork, tag & _encoding.CODE_MASK
+        code = tag & _encoding.CODE_MASK
+        event = _EVENTS.get(code)
         name = _encoding.name_in(tag, self.state.names)
+        handler = self._handlers.get(code, _ignore)
         label: object = name or ""
-        handler: _Handler
-        if code in _PHASE_OF or code // 2 == Event.START_CUSTOM_BADPUT_EVENT.value // 2:
-            handler = clockwork.end_phase if code % 2 else clockwork.start_phase
-            if code % 2 and code not in _PHASE_OF and name is None:
-                label = None
-            else:
-                label = clockwork.label(_PHASE_OF.get(code) or CUSTOM + (name or "unnamed"))
-        elif code in _SECTIONS:
-            handler = getattr(self, _SECTIONS[code])
-            if name is None and code == Event.END_SECTION.value:
-                label = None
-            else:
-                label = self.state.sections.setdefault(
-                    name or "unnamed", SpanStats(name or "unnamed")
-                )
-        elif code in _NOTED:
-            handler, label = self._note, (Event(code), bool(tag & _encoding.NOTED))
-        else:
-            handler = {
-                Event.START_JOB.value: clockwork.start_job,
-                Event.END_JOB.value: clockwork.end_job,
-                Event.START_STEP.value: clockwork.start_step,
-                Event.END_STEP.value: clockwork.end_step,
-                Event.GAP.value: clockwork.gap,
-                Event.START_CALL.value: self._start_call,
-                Event.END_CALL.value: self._end_call,
-                Event.VALUES.value: self._touch,
-                Event.LAUNCH.value: self._touch,
-                _encoding.VALUE: self._value,
-                _encoding.LENGTH: self._set_length,
-            }.get(code, _ignore)
+        if event and event.span_kind == "phase":
+            handler = self.tracker.start_phase if event.is_start else self.tracker.end_phase
+            label = self._phase_label(event, name)
+        elif event is Event.END_SECTION and name is None:
+            label = None
+        elif event and (event.span_kind == "section" or event is Event.SECTION_TIME):
+            label = self.state.sections.setdefault(name or "unnamed", SpanStats(name or "unnamed"))
+        elif event in _WITH_DETAILS:
+            handler = self._note
+            label = (event, bool(tag & _encoding.NOTED))
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
         route = (handler, label, tag >> _encoding.THREAD_SHIFT & _encoding.THREAD_MASK)
         self._routes[tag] = route
         return route
 
-    def _start_section(self, time: int, arg: int, label: SpanStats, thread: int) -> None:
-        if self.clockwork.touch(time, thread):
+    def _phase_label(self, event: Event, name: str | None) -> SpanStats | None:
+        if event.phase_name:
+            return self.tracker.label(event.phase_name)
+        if event.is_end and name is None:
+            return None
+        return self.tracker.label(CUSTOM + (name or "unnamed"))
+
+    # Sections and calls.
+
+    def _start_section(self, mono_ns: int, arg: int, label: SpanStats, thread: int) -> None:
+        if self.tracker.touch(mono_ns, thread):
             sections = self.state.open_sections.setdefault(thread, [])
             if len(sections) < MAX_DEPTH:
-                sections.append(Span(label, time))
+                sections.append(Span(label, mono_ns))
 
-    def _end_section(self, time: int, arg: int, label: SpanStats | None, thread: int) -> None:
-        if not self.clockwork.touch(time, thread):
+    def _end_section(self, mono_ns: int, arg: int, label: SpanStats | None, thread: int) -> None:
+        if not self.tracker.touch(mono_ns, thread):
             return
         sections = self.state.open_sections.get(thread, [])
         index = len(sections) - 1
         while index >= 0 and label is not None and sections[index].label is not label:
             index -= 1
         if index < 0:
-            self.clockwork.unpaired(time, thread)
+            self.tracker.unpaired(mono_ns, thread)
             return
         span = sections.pop(index)
-        length = max(0, time - span.start)
+        length_ns = max(0, mono_ns - span.start)
         if index:
-            sections[index - 1].own += length
-        span.label.owns.append(max(0, length - span.own))
-        span.label.rows.append(len(self.clockwork.steps.owns))
+            sections[index - 1].own += length_ns
+        span.label.owns.append(max(0, length_ns - span.own))
+        span.label.rows.append(len(self.tracker.steps.owns))
 
-    def _set_length(self, time: int, arg: int, label: object, thread: int) -> None:
+    def _set_length(self, mono_ns: int, arg: int, label: object, thread: int) -> None:
         self.state.length = max(0, arg)
 
-    def _section_time(self, time: int, step: int, label: SpanStats, thread: int) -> None:
+    def _section_time(self, mono_ns: int, step: int, label: SpanStats, thread: int) -> None:
         state = self.state
-        if self.clockwork.touch(time, thread):
-            # It comes late, so count back from the unfinished row to the row of its step.
+        if self.tracker.touch(mono_ns, thread):
+            # It comes late, so count back from the unfinished step to its own.
             behind = state.step + (not state.stepping) - step
-            behind = behind if 0 <= behind <= self.clockwork.rows() else 0
+            if not 0 <= behind <= self.tracker.rows():
+                behind = 0
             label.owns.append(state.length)
-            label.rows.append(len(self.clockwork.steps.owns) - behind)
+            label.rows.append(len(self.tracker.steps.owns) - behind)
         state.length = 0
 
-    def _start_call(self, time: int, call: int, name: str, thread: int) -> None:
-        self.clockwork.touch(time, thread)
+    def _start_call(self, mono_ns: int, call: int, name: str, thread: int) -> None:
+        self.tracker.touch(mono_ns, thread)
         calls = self.state.open_calls
         if len(calls) >= _MAX_OPEN_CALLS:
             del calls[next(iter(calls))]
-        calls[call] = (name, time, thread)
+        calls[call] = (name, mono_ns, thread)
 
-    def _end_call(self, time: int, call: int, name: str, thread: int) -> None:
-        self.clockwork.touch(time, thread)
+    def _end_call(self, mono_ns: int, call: int, name: str, thread: int) -> None:
+        self.tracker.touch(mono_ns, thread)
         self.state.open_calls.pop(call, None)
 
-    def _touch(self, time: int, step: int, label: object, thread: int) -> None:
-        self.clockwork.touch(time, thread)
+    # Values.
 
-    def _value(self, time: int, bits: int, name: str, thread: int) -> None:
+    def _touch(self, mono_ns: int, step: int, label: object, thread: int) -> None:
+        self.tracker.touch(mono_ns, thread)
+
+    def _value(
+        self, mono_ns: int, bits: int, name: str, thread: int, deferred_step: int | None = None
+    ) -> None:
         values = self.state.values
-        if name not in values or values[name][0] <= time:
-            values[name] = (time, bits)
-        if name in AMOUNTS:
-            # A late value can arrive after the job's end.
-            attempt = self.clockwork.touch(time, thread) or self.state.attempts[-1]
-            if 0 <= (amount := _encoding.bits_float(bits)) < 1e30:
-                amounts = attempt.amounts.setdefault(name, [0.0, 0])
-                amounts[0] += amount
-                amounts[1] += 1
+        if name not in values or values[name][0] <= mono_ns:
+            values[name] = (mono_ns, bits)
+        if name not in AMOUNTS:
+            return
+        # A deferred value can arrive after the job's end.
+        attempt = self.tracker.touch(mono_ns, thread) or self.state.attempts[-1]
+        amount = _encoding.bits_float(bits)
+        if not 0 <= amount < _MAX_AMOUNT:
+            return
+        amounts = attempt.amounts.setdefault(name, [0.0, 0])
+        amounts[0] += amount
+        amounts[1] += 1
+        step = self._step_of_amount(deferred_step)
+        previous, repeats = attempt.amount_repeats.get(name, (NO_STEP, 0))
+        if step == previous and step != NO_STEP:
+            repeats += 1
+        attempt.amount_repeats[name] = (step, repeats)
 
-    def _note(self, time: int, arg: int, label: tuple[Event, bool], thread: int) -> None:
-        event, noted = label
-        self.note(event, time, self._details.get(arg, {}) if noted else {}, thread)
+    def _step_of_amount(self, deferred_step: int | None) -> int:
+        """Return a number that the amounts of one step share, or `NO_STEP` if it is not known."""
+        if deferred_step is None:
+            return self.tracker.rows() + self.state.stepping
+        # A deferred value has only its step's number, which tells little once numbers repeat.
+        return NO_STEP if "repeated_events" in self.state.counters else deferred_step
 
-    def note(self, event: Event, time: int, details: Mapping[str, Any], thread: int = 0) -> None:
+    # Events with details.
+
+    def _note(self, mono_ns: int, arg: int, label: tuple[Event, bool], thread: int) -> None:
+        event, has_details = label
+        self.note(event, mono_ns, self._details.get(arg, {}) if has_details else {}, thread)
+
+    def note(self, event: Event, mono_ns: int, details: Mapping[str, Any], thread: int = 0) -> None:
+        """Read an event that has details."""
         state = self.state
-        state.alive = max(state.alive, time)
+        state.alive = max(state.alive, mono_ns)
         if event is Event.HEARTBEAT:
             state.status.update(details)
+        elif event is Event.WARNING:
+            self._note_warning(details.get("message"))
+        elif event is Event.CAPACITY:
+            self._note_capacity(mono_ns, details)
+        else:
+            outcome = _outcome(event, details)
+            if outcome or event is Event.FAILURE:
+                self.tracker.touch(mono_ns, thread)
+            self.notes.append(Note(mono_ns, event.name, len(state.attempts) - 1, details))
+            if outcome:
+                self._note_outcome(mono_ns, outcome, details)
+
+    def _note_outcome(self, mono_ns: int, outcome: _Outcome, details: Mapping[str, Any]) -> None:
+        attempt = self.state.attempts[-1]
+        # The first evidence stands: an exception that follows SIGTERM is its consequence.
+        if attempt.verdict:
             return
-        if event is Event.FAILURE or (event is Event.EXIT and _verdict(event, details)):
-            self.clockwork.touch(time, thread)
-        self.notes.append(Note(time, event.name, len(state.attempts) - 1, details))
-        if not (verdict := _verdict(event, details)):
+        was_asked_to_stop = outcome[0] == "terminated" and details["signal"] in _STOP_SIGNALS
+        if attempt.end and was_asked_to_stop and not details.get("code"):
             return
-        attempt = state.attempts[-1]
-        # The first evidence stands: an exception that follows SIGTERM is its consequence. A signal
-        # after a job's end does not undo the job.
-        if not attempt.verdict and not (attempt.end and verdict[0] == "terminated"):
-            attempt.verdict, attempt.reason = verdict
-            if attempt.verdict == "failed":
-                attempt.failed_at, state.irregular = time, True
+        attempt.verdict, attempt.reason = outcome
+        if attempt.verdict == "failed":
+            attempt.failed_at = mono_ns
+            self.state.irregular = True
+            if details.get("phase") == SAVE and not self.tracker.is_saving():
+                # The save that has just ended is the one that raised, so it holds nothing.
+                attempt.saved_totals = attempt.saved_totals[:-1]
+
+    def _note_warning(self, message: object) -> None:
+        warnings = self.state.warnings
+        if isinstance(message, str) and message and len(warnings) < _MAX_WARNINGS:
+            message = _encoding.clip(message, _WARNING_BYTES)
+            if message not in warnings:
+                warnings.append(message)
+
+    def _note_capacity(self, mono_ns: int, details: Mapping[str, Any]) -> None:
+        state = self.state
+        stated = {
+            key: float(details[key])
+            for key in CAPACITY_KEYS
+            if isinstance(details.get(key), int | float) and 0 <= details[key] < _MAX_AMOUNT
+        }
+        state.capacity = stated | state.capacity
+        changed = state.capacity_changes[-1].capacity if state.capacity_changes else {}
+        if stated.items() <= (state.capacity | changed).items():
+            return
+        if not state.attempts:
+            state.capacity.update(stated)
+            return
+        if self.tracker.attempt:
+            self.tracker.advance(mono_ns)
+        totals = self.tracker.totals(state.last)
+        state.capacity_changes.append(CapacityChange(totals, changed | stated))
 
 
-def _verdict(event: Event, details: Mapping[str, Any]) -> tuple[Any, str] | None:
+def _outcome(event: Event, details: Mapping[str, Any]) -> _Outcome | None:
+    """Return the outcome that an event proves, and its reason."""
     if event is Event.FAILURE and details.get("fatal", True):
         return "failed", str(details.get("type", "exception"))
-    if event is Event.EXIT:
-        if signal := details.get("signal"):
-            return "terminated", str(details.get("reason") or signal)
-        if code := details.get("code"):
-            return "failed", str(details.get("reason") or f"exit code {code}")
+    if event is Event.EXIT and details.get("signal"):
+        return "terminated", str(details.get("reason") or details["signal"])
+    if event is Event.EXIT and details.get("code"):
+        return "failed", str(details.get("reason") or f"exit code {details['code']}")
     return None
 
 
-def _ignore(time: int, arg: int, label: object, thread: int) -> None:
-    """A filler, or an event of a later version."""
-
-
-_SECTIONS = {
-    Event.START_SECTION.value: "_start_section",
-    Event.END_SECTION.value: "_end_section",
-    Event.SECTION_TIME.value: "_section_time",
-}
-_NOTED = {event.value for event in _encoding.WITH_NOTES}
+def _ignore(mono_ns: int, arg: int, label: object, thread: int) -> None:
+    """Skip a filler, or an event of a later version."""

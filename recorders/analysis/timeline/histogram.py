@@ -16,12 +16,14 @@ Histogram = dict[int, list[int]]
 
 
 def median(samples: Sequence[int]) -> int:
+    """Return the median, rounded down."""
     ordered = sorted(samples)
     return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) // 2
 
 
 def add(histogram: Histogram, samples: Iterable[int]) -> Histogram:
-    """Adds nanoseconds in place. Sorting first keeps the work for each sample out of Python."""
+    """Add nanoseconds to a histogram, and return it."""
+    # Sorting first keeps the work for each sample out of Python.
     ordered = sorted(samples)
     start = 0
     while start < len(ordered):
@@ -34,11 +36,17 @@ def add(histogram: Histogram, samples: Iterable[int]) -> Histogram:
 
 
 def merged(histograms: Iterable[Histogram]) -> Histogram:
+    """Return a new histogram that holds the times of all those."""
     result: Histogram = {}
     for histogram in histograms:
-        for bound, bucket in histogram.items():
-            _put(result, bound, *bucket)
+        merge_into(result, histogram)
     return result
+
+
+def merge_into(histogram: Histogram, more: Histogram) -> None:
+    """Add the times of the second histogram to the first."""
+    for bound, bucket in more.items():
+        _put(histogram, bound, *bucket)
 
 
 def _put(histogram: Histogram, bound: int, count: int, total: int, largest: int) -> None:
@@ -51,7 +59,7 @@ def _put(histogram: Histogram, bound: int, count: int, total: int, largest: int)
 
 
 def step_times(histogram: Histogram, recent: Sequence[int]) -> StepTimes:
-    """A percentile is the mean of the bucket that holds its nearest rank."""
+    """Return the percentiles, each the mean of the bucket that holds its nearest rank."""
     rows = [histogram[bound] for bound in sorted(histogram)]
     if not rows:
         return StepTimes()

@@ -16,41 +16,42 @@ class _Reached(Exception):
 
 
 class _Stopping(SpanTracker):
-    """Refuses to charge time beyond `until`. Checking here keeps the cost off the live path."""
+    """Refuses to count time beyond `until`. Checking here keeps the cost off the live path."""
 
     until = 0
 
-    def advance(self, time: int) -> int:
-        if time > self.until:
+    def advance(self, mono_ns: int) -> int:
+        if mono_ns > self.until:
             raise _Reached
-        return super().advance(time)
+        return super().advance(mono_ns)
 
-    def start_step(self, time: int, step: int, label: object, thread: int) -> None:
-        self.state.irregular = self.state.irregular or time > self.until
-        super().start_step(time, step, label, thread)
+    def start_step(self, mono_ns: int, step: int, label: object, thread: int) -> None:
+        self.state.irregular = self.state.irregular or mono_ns > self.until
+        super().start_step(mono_ns, step, label, thread)
 
-    def end_step(self, time: int, step: int, label: object, thread: int) -> None:
+    def end_step(self, mono_ns: int, step: int, label: object, thread: int) -> None:
         if self.state.stepping:
-            self.advance(time)
-        super().end_step(time, step, label, thread)
+            self.advance(mono_ns)
+        super().end_step(mono_ns, step, label, thread)
 
 
-def replayed(limits: StallLimits, state: State, batches: Iterable[Batch], time: int) -> Totals:
-    """Carries on from a state that is no later than `time`, and changes it."""
-    clockwork = _Stopping(limits, state)
-    clockwork.until = time
-    meter = RecordDispatcher(clockwork)
+def replayed(limits: StallLimits, state: State, batches: Iterable[Batch], mono_ns: int) -> Totals:
+    """Return the totals at a time, by carrying on from an earlier state, which is changed."""
+    tracker = _Stopping(limits, state)
+    tracker.until = mono_ns
+    dispatcher = RecordDispatcher(tracker)
     try:
         for batch in batches:
-            meter.feed(batch)
+            dispatcher.feed(batch)
     except _Reached:
         pass
-    return clockwork.mark(time)
+    return tracker.totals(mono_ns)
 
 
-def interpolated(earlier: Totals, later: Totals, time: int) -> Totals:
-    """The totals add up exactly, and none falls as `time` grows."""
-    done, whole = time - earlier.time, later.time - earlier.time
+def interpolated(earlier: Totals, later: Totals, mono_ns: int) -> Totals:
+    """Return totals between two others. They add up exactly, and none falls as time goes on."""
+    done = mono_ns - earlier.time
+    whole = later.time - earlier.time
     rows = earlier.rows + (later.rows - earlier.rows) * done // max(1, whole)
     saves = earlier.saves + (later.saves - earlier.saves) * done // max(1, whole)
     totals = {}
@@ -59,5 +60,6 @@ def interpolated(earlier: Totals, later: Totals, time: int) -> Totals:
         # Each label takes its share of what the others have left, so rounding loses nothing.
         share = (total - before) * done // max(1, whole)
         totals[name] = before + share
-        done, whole = done - share, whole - (total - before)
-    return Totals(time, rows, totals, saves)
+        done -= share
+        whole -= total - before
+    return Totals(mono_ns, rows, totals, saves)

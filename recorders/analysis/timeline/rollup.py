@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from recorders._encoding import Batch
-from recorders.analysis.timeline.dispatch import Note
 from recorders.analysis.timeline.state import Totals
 
 #: Begins the name of a section among a rollup's `parts`.
 SECTION = "section:"
+
+
+class Note(NamedTuple):
+    """A failure, exit, stall or recovery, with the details that `Event` lists."""
+
+    time: int
+    #: The event's name.
+    event: str
+    #: An index into the process's attempts; -1 before the first.
+    attempt: int
+    details: Mapping[str, Any]
 
 
 class Part(NamedTuple):

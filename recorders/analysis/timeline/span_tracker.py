@@ -1,408 +1,424 @@
 """Gives every instant of one process to exactly one step or phase, or to neither.
 
 It only measures. What was wasted, stalled or start-up depends on later events and on other
-attempts, so the ledger decides that. The handlers run once an event: mind their cost.
+attempts, so the ledger decides that. The handlers run once for each event: mind their cost.
 """
 
 from __future__ import annotations
 
+from typing import Literal
+
 from recorders._encoding import NO_STEP
-from recorders.analysis.timeline import histogram, stall_rule
+from recorders.analysis.timeline import stall_candidates
 from recorders.analysis.timeline.settings import StallLimits
+from recorders.analysis.timeline.span_view import SpanView
 from recorders.analysis.timeline.state import (
-    BETWEEN,
-    OTHER,
-    RECENT,
-    STEP,
+    RESTORE,
+    SAVE,
     AttemptState,
-    Position,
     Span,
     SpanStats,
     StallCandidate,
     State,
     StepRange,
-    Totals,
 )
-from recorders.summary import CUSTOM
+from recorders.analysis.timeline.step_rule import REINIT_PHASES, RELOADING_PHASES, classify_step
+from recorders.summary.categories import CUSTOM, ELASTIC_WAIT
 
 #: Open phases or sections on one thread. Deeper ones are starts whose ends never come.
 MAX_DEPTH = 64
-SAVE, RESTORE = "checkpoint_save", "checkpoint_restore"
-_CHECKPOINTING = frozenset((SAVE, RESTORE))
+#: The phases that are part of the cost of a rollback, besides the restore.
+RETRY_PHASES = REINIT_PHASES | {ELASTIC_WAIT}
+_NOTABLE_PHASES = RETRY_PHASES | {SAVE, RESTORE}
 #: A shorter save is a loop asking its checkpointer whether one is due.
-_SHORTEST_SAVE = 10**6
+_SHORTEST_SAVE_NS = 10**6
 
 
-class SpanTracker:
+class SpanTracker(SpanView):
     """Attempts, steps and phases. Each handler takes a time, an argument, a label and a thread."""
 
     def __init__(self, limits: StallLimits, state: State) -> None:
-        self.limits, self.state = limits, state
-        for label in state.labels.values():
-            label.floor = stall_rule.floor(limits, label.name)
-        state.fixed = state.fixed or [Span(self.label(name), 0) for name in (STEP, OTHER, BETWEEN)]
-        self._step, self._other, self._between = state.fixed
-        self.steps = self._step.label
-        #: Since the last seal: each row whose step is not one more than the last, and that step.
+        super().__init__(limits, state)
+        #: Since the last rollup: the index and number of each step that is not the last plus one.
         self.jumps: list[tuple[int, int]] = []
-        self._phases = state.open_phases.setdefault(state.thread, [])
-        self._sections = state.open_sections.setdefault(state.thread, [])
-        self.attempt = state.attempts[-1] if state.attempts and not state.attempts[-1].end else None
-        self._in_first_step = bool(
-            self.attempt and state.stepping and not self.attempt.first_step_end
-        )
-        self._top = self._innermost()
+        #: For the timeline to take: an attempt's index, and stalls that have left its state.
+        self.settled: list[tuple[int, list[StallCandidate]]] = []
 
-    def label(self, name: str) -> SpanStats:
-        if name not in self.state.labels:
-            self.state.labels[name] = SpanStats(name, floor=stall_rule.floor(self.limits, name))
-        return self.state.labels[name]
+    def count(self, name: str) -> None:
+        """Count a fault in the records."""
+        self.state.counters[name] = self.state.counters.get(name, 0) + 1
 
-    def count(self, name: str, amount: int = 1) -> None:
-        self.state.counters[name] = self.state.counters.get(name, 0) + amount
-
-    # Reading. None of these changes anything, and `time` is at or after `state.last`.
-
-    def rows(self) -> int:
-        return self.steps.count + len(self.steps.owns)
-
-    def mark(self, time: int) -> Totals:
-        totals = {
-            name: label.total + sum(label.owns)
-            for name, label in self.state.labels.items()
-            if label.total or label.owns
-        }
-        for span in (*self.state.fixed, *self._phases):
-            if own := self._own(span, time):
-                totals[span.label.name] = totals.get(span.label.name, 0) + own
-        return Totals(time, self.rows(), totals, self.state.saves)
-
-    def unfinished(self, time: int) -> int | None:
-        """The own time of the open step, if there is one."""
-        return self._own(self._step, time) if self.state.stepping else None
-
-    def position(self, time: int) -> Position:
-        spans = [*self._sections, *([] if self._top is self._other else [self._top])]
-        span = max(spans, key=lambda span: span.start, default=None)
-        step = self.attempt.last_step if self.attempt else None
-        if span is None:
-            return Position(step, OTHER, self.state.last)
-        return Position(step, stall_rule.phase_name(span.label.name), span.start)
-
-    def open_spans(self, time: int) -> list[StallCandidate]:
-        """Whatever is open on the training thread, however short, with the innermost last."""
-        spans = [*([self._step] if self.state.stepping else []), *self._phases]
-        if spans or not self.attempt or self.state.gap_start is not None:
-            return [self._suspect(span, self._own(span, time), time, True) for span in spans]
-        idle = Span(self._other.label, self.state.last)
-        return [self._suspect(idle, time - idle.start, time, True)]
-
-    def early(self, attempt: AttemptState) -> list[int]:
-        """The own times of the steps that came right after the attempt's first."""
-        if not attempt.first_step_end or len(attempt.early) >= RECENT:
-            return attempt.early
-        start = attempt.first_step_end.rows + len(attempt.early) - self.steps.count
-        end = (attempt.end.rows if attempt.end else self.rows()) - self.steps.count
-        fresh = self.steps.owns[max(0, start) : max(0, min(end, start + RECENT))]
-        return (attempt.early + fresh)[:RECENT]
-
-    def _own(self, span: Span, time: int) -> int:
-        return span.own + (time - self.state.last if span is self._top else 0)
-
-    def _innermost(self) -> Span:
-        if not self.attempt:
-            return self._between
-        if self._phases:
-            return self._phases[-1]
-        return self._step if self.state.stepping else self._other
-
-    def _suspect(self, span: Span, own: int, time: int, still_open: bool) -> StallCandidate:
-        label, earlier = span.label, span.label.samples()
-        if len(earlier) >= stall_rule.ENOUGH_SAMPLES:
-            earlier = [histogram.median(earlier)] * stall_rule.ENOUGH_SAMPLES
-        total = label.total + sum(label.owns) + own
-        first = span is self._step and self._in_first_step
-        step = self.attempt.last_step if self.attempt else None
-        step = NO_STEP if step is None else step
-        return StallCandidate(
-            label.name, span.start, time, own, total, step, first, earlier, still_open
-        )
-
-    def _keep(self, suspect: StallCandidate) -> None:
-        """Keeps it unless this process's own samples already clear it."""
-        if len(suspect.earlier) < stall_rule.ENOUGH_SAMPLES or suspect.first_step:
-            bar = 0 if suspect.first_step else stall_rule.floor(self.limits, suspect.label)
-        else:
-            bar = stall_rule.limit(self.limits, suspect.label, suspect.earlier, False)
-        if self.attempt and suspect.own > bar:
-            self.attempt.suspects.append(suspect)
+    def _consider(self, span: StallCandidate) -> None:
+        attempt = self.attempt
+        if not attempt or not stall_candidates.consider(self.limits, attempt, span):
+            return
+        if settled := stall_candidates.take_settled(attempt, self.state.progress):
+            self.settled.append((len(self.state.attempts) - 1, settled))
 
     # Attempts.
 
-    def advance(self, time: int) -> int:
-        """Charges the time since the last change. An earlier time counts as that one."""
+    def advance(self, mono_ns: int) -> int:
+        """Count the time up to then, and return it. An earlier time counts as the last one."""
         state = self.state
-        if time <= state.last:
+        if mono_ns <= state.last:
             return state.last
-        if self._top is self._other and time - state.last > self._other.label.floor:
-            for suspect in self.open_spans(time):
-                self._keep(suspect._replace(open=False))
-        self._top.own += time - state.last
-        state.last = time
-        return time
+        if self._top is self._other and mono_ns - state.last > self._other.label.floor:
+            for span in self.open_spans(mono_ns):
+                self._consider(span._replace(open=False))
+        self._top.own += mono_ns - state.last
+        state.last = mono_ns
+        return mono_ns
 
-    def begin(self, time: int, thread: int) -> AttemptState:
+    def touch(self, mono_ns: int, thread: int) -> AttemptState | None:
+        """Note that the process was alive. Any event but a heartbeat begins the first attempt."""
+        if mono_ns > self.state.alive:
+            self.state.alive = mono_ns
+        return self.attempt if self.state.attempts else self._begin(mono_ns, thread)
+
+    def unpaired(self, mono_ns: int, thread: int) -> None:
+        """Note an event that has no partner."""
+        self.touch(mono_ns, thread)
+        if self.state.gap_start is None:
+            self.count("unpaired_events")
+
+    def _begin(self, mono_ns: int, thread: int) -> AttemptState:
         state = self.state
         if not state.attempts:
-            state.last = time
-        state.progress = time = self.advance(time)
-        self._adopt_thread(thread, time)
-        self.attempt = AttemptState(self.mark(time))
+            state.last = mono_ns
+        state.progress = self.advance(mono_ns)
+        self._adopt_thread(thread, state.last)
+        self.attempt = AttemptState(start=self.totals(state.last))
         state.attempts.append(self.attempt)
-        state.irregular, state.restore, self._top = True, None, self._innermost()
+        state.irregular = True
+        state.restore = None
+        self._top = self._innermost()
         return self.attempt
 
-    def start_job(self, time: int, arg: int, label: object, thread: int) -> None:
+    def start_job(self, mono_ns: int, arg: int, label: object, thread: int) -> None:
         if self.attempt and self.attempt.verdict == "failed":
             self.end_job(max(self.state.alive, self.state.last), arg, label, thread)
-        attempt = self.attempt or self.begin(time, thread)
+        attempt = self.attempt or self._begin(mono_ns, thread)
         if attempt.announced:
             self.count("repeated_events")
         elif thread != self.state.thread and attempt.first_step is None:
             # Some other thread happened to record first.
-            self._adopt_thread(thread, self.advance(time))
+            self._adopt_thread(thread, self.advance(mono_ns))
             self._top = self._innermost()
         attempt.announced = True
-        self.state.alive = max(self.state.alive, time)
+        self.state.alive = max(self.state.alive, mono_ns)
 
-    def end_job(self, time: int, arg: int, label: object, thread: int) -> None:
-        state, attempt = self.state, self.attempt
+    def end_job(self, mono_ns: int, arg: int, label: object, thread: int) -> None:
+        state = self.state
+        attempt = self.attempt
         if not attempt:
             self.count("repeated_events" if state.attempts else "unpaired_events")
             return
-        time = self.advance(time)
-        attempt.position = self.position(time)
+        mono_ns = self.advance(mono_ns)
+        attempt.position = self.position(mono_ns)
         if state.stepping and not attempt.verdict:
-            self._finish_step(time)
-        attempt.progress, attempt.unfinished = state.progress, self.unfinished(time)
-        self._end_gap(time)
-        self._abandon(time, still_open=True)
-        attempt.end, self.attempt = self.mark(time), None
-        state.irregular, self._top = True, self._between
+            self._finish_step(mono_ns)
+        attempt.progress = state.progress
+        attempt.unfinished = self.unfinished(mono_ns)
+        self._end_gap(mono_ns)
+        self._abandon(mono_ns, is_open=True)
+        attempt.end = self.totals(mono_ns)
+        self.attempt = None
+        state.irregular = True
+        self._top = self._between
 
-    def gap(self, time: int, lost: int, label: object, thread: int) -> None:
-        """Nothing is known of the time since the last record, so it goes to no step or phase."""
+    def resume_job(self, mono_ns: int, arg: int, label: object, thread: int) -> None:
+        if self.touch(mono_ns, thread) or self.state.attempts[-1].verdict:
+            return
+        attempt = self.state.attempts[-1]
+        attempt.end = None
+        attempt.position = None
+        attempt.announced = False
+        attempt.suspects = [span for span in attempt.suspects if not span.open]
+        self.attempt = attempt
+        self._top = self._other
+
+    def gap(self, mono_ns: int, lost: int, label: object, thread: int) -> None:
+        """Give the time since the last record to no step or phase, since nothing is known of it."""
         state = self.state
         state.lost += max(0, lost)
-        if self.attempt:
-            start = self.advance(state.alive)
-            if state.stepping and self._step.own:
-                self._finish_step(start)
-            self._abandon(start, still_open=False)
-            if self.attempt.first_step_start and not self.attempt.first_step_end:
-                self.attempt.first_step_end = self.mark(start)
-            state.gap_start = start if state.gap_start is None else state.gap_start
-            state.irregular, self._top = True, self._other
-            self.advance(time)
+        if not self.attempt:
+            return
+        start_ns = self.advance(state.alive)
+        if state.stepping and self._step.own:
+            self._finish_step(start_ns)
+        self._abandon(start_ns, is_open=False)
+        if self.attempt.first_step_start and not self.attempt.first_step_end:
+            self.attempt.first_step_end = self.totals(start_ns)
+        if state.gap_start is None:
+            state.gap_start = start_ns
+        state.irregular = True
+        self._top = self._other
+        self.advance(mono_ns)
 
-    def _end_gap(self, time: int) -> None:
+    def _end_gap(self, mono_ns: int) -> None:
         if self.state.gap_start is not None:
-            self.state.unaccounted += time - self.state.gap_start
+            self.state.unaccounted += mono_ns - self.state.gap_start
             self.state.gap_start = None
 
-    def _abandon(self, time: int, still_open: bool) -> None:
-        """Ends what is open without making samples of it."""
-        for suspect in self.open_spans(time):
-            self._keep(suspect._replace(open=still_open))
+    def _abandon(self, mono_ns: int, *, is_open: bool) -> None:
+        """End what is open without making samples of it."""
+        for candidate in self.open_spans(mono_ns):
+            self._consider(candidate._replace(open=is_open))
         for span in (self._step, *self._phases):
             span.label.total += span.own
             span.own = 0
+        self._phases.clear()
         for spans in self.state.open_phases.values():
-            for span in spans if spans is not self._phases else ():
-                self._finish_background(span, time)
-        self.state.stepping = self._in_first_step = False
+            for span in spans:
+                self._finish_background(span, mono_ns)
+        self.state.stepping = False
+        self._in_first_step = False
         for spans in (*self.state.open_phases.values(), *self.state.open_sections.values()):
             spans.clear()
 
-    def _adopt_thread(self, thread: int, time: int) -> None:
+    def _adopt_thread(self, thread: int, mono_ns: int) -> None:
         state = self.state
         if thread == state.thread:
             return
         for span in self._phases:
             span.label.total += span.own
-            span.start, span.own = time, 0
+            span.start = mono_ns
+            span.own = 0
         state.thread = thread
         self._phases = state.open_phases.setdefault(thread, [])
         self._sections = state.open_sections.setdefault(thread, [])
 
     # Steps.
 
-    def start_step(self, time: int, step: int, label: object, thread: int) -> None:
-        state, span = self.state, self._step
-        elapsed = time - state.last
+    def start_step(self, mono_ns: int, step: int, label: object, thread: int) -> None:
+        state = self.state
+        elapsed_ns = mono_ns - state.last
         if (
             step != state.step + 1
             or thread != state.thread
             or state.irregular
             or self._phases
             or self._sections
-            or not 0 <= elapsed <= self._top.label.floor
+            or not 0 <= elapsed_ns <= self._top.label.floor
         ):
-            time, step = self._prepare_step(time, step, thread)
+            mono_ns, step = self._prepare_step(mono_ns, step, thread)
         else:
-            self._top.own += elapsed
+            self._top.own += elapsed_ns
             if state.stepping:
-                self._finish_step(time)
-        state.last = state.progress = span.start = time
+                self._finish_step(mono_ns)
+        self._top = self._step
+        state.last = state.progress = self._step.start = mono_ns
         state.step = self.attempt.last_step = step  # type: ignore[union-attr]
         state.stepping = True
-        self._top = span
 
-    def end_step(self, time: int, step: int, label: object, thread: int) -> None:
+    def end_step(self, mono_ns: int, step: int, label: object, thread: int) -> None:
         state = self.state
         if not state.stepping:
-            self.unpaired(time, thread)
+            self.unpaired(mono_ns, thread)
             return
-        if time > state.last:
-            self._top.own += time - state.last
-            state.last = time
+        if mono_ns > state.last:
+            self._top.own += mono_ns - state.last
+            state.last = mono_ns
         state.progress = state.last
         self._finish_step(state.last)
         if not self._phases:
             self._top = self._other
 
-    def _finish_step(self, time: int) -> None:
-        span, label = self._step, self.steps
-        own = span.own
-        if own > label.floor or self._in_first_step:
-            self._keep(self._suspect(span, own, time, False))
-        label.owns.append(own)
+    def pause_step(self, mono_ns: int, step: int, label: object, thread: int) -> None:
+        state = self.state
+        attempt = self.touch(mono_ns, thread)
+        if not (attempt and state.stepping):
+            return
+        # The step keeps its self time, which the next one carries on from.
+        state.progress = self.advance(mono_ns)
+        state.stepping = False
+        if self._in_first_step:
+            # It is as if it had not begun, since a restore may follow and give it another number.
+            state.reset_expected = attempt.stretches.pop().kind == "reset"
+            attempt.first_step = attempt.last_step = attempt.first_step_start = None
+            self._in_first_step = False
+            state.irregular = True
+        state.step -= 1
+        if attempt.stretches:
+            attempt.last_step = state.step
+        self._top = self._innermost()
+
+    def reset_steps(self, mono_ns: int, step: int, label: object, thread: int) -> None:
+        self.touch(mono_ns, thread)
+        self.state.reset_expected = True
+        self.state.irregular = True
+
+    def _finish_step(self, mono_ns: int) -> None:
+        span = self._step
+        if span.own > span.label.floor or self._in_first_step:
+            self._consider(self._candidate(span, span.own, mono_ns, is_open=False))
+        span.label.owns.append(span.own)
         span.own = 0
         self.state.stepping = False
         if self._in_first_step and self.attempt:
-            self.state.last = time
-            self.attempt.first_step_end, self._in_first_step = self.mark(time), False
+            self.state.last = mono_ns
+            self.attempt.first_step_end = self.totals(mono_ns)
+            self._in_first_step = False
 
-    def _prepare_step(self, time: int, step: int, thread: int) -> tuple[int, int]:
-        """Deals with everything but a step that simply follows the last."""
+    def _prepare_step(self, mono_ns: int, step: int, thread: int) -> tuple[int, int]:
+        """Deal with a step that does not simply follow the last, and return its time and number."""
         state = self.state
         # A hook may hold a step back until the device has run it, and so record it late.
-        if self.attempt and self.attempt.failed_at is not None and time > self.attempt.failed_at:
+        if self.attempt and self.attempt.failed_at is not None and mono_ns > self.attempt.failed_at:
             self.end_job(max(state.alive, state.last), step, None, thread)
-        attempt = self.attempt or self.begin(time, thread)
-        time = self.advance(time)
-        self._end_gap(time)
+        attempt = self.attempt or self._begin(mono_ns, thread)
+        mono_ns = self.advance(mono_ns)
+        self._end_gap(mono_ns)
         if state.stepping:
-            self._finish_step(time)
-        self._adopt_thread(thread, time)
+            self._finish_step(mono_ns)
+        self._adopt_thread(thread, mono_ns)
         while self._phases:
             self.count("unclosed_phases")
-            self._finish_phase(self._phases.pop(), time)
+            self._finish_phase(self._phases.pop(), mono_ns)
         self._sections.clear()
 
         numbered = NO_STEP < step < -NO_STEP
         if not numbered:
-            step = 0 if state.step == NO_STEP else state.step + 1
+            step = 0 if state.step <= NO_STEP else state.step + 1
         if attempt.first_step is None:
-            attempt.first_step, attempt.numbered = step, numbered
-            attempt.first_step_start, self._in_first_step = self.mark(time), True
-            attempt.stretches.append(self._stretch("attempt", step, time))
-        elif step <= state.step and state.restore is not None:
-            attempt.stretches.append(self._stretch("rollback", step, time))
-        elif step < state.step:
-            self.count("step_resets")
-            if attempt.stretches[-1].kind == "reset":
-                # Nothing before a reset can be wasted, so only the latest one matters.
-                attempt.stretches.pop()
-            attempt.stretches.append(self._stretch("reset", step, time))
-        elif step == state.step:
-            self.count("repeated_events")
+            attempt.first_step = step
+            attempt.numbered = numbered
+            attempt.first_step_start = self.totals(mono_ns)
+            self._in_first_step = True
+            self._start_range(attempt, "reset" if state.reset_expected else "attempt", step)
+        else:
+            self._follow_numbering(attempt, step)
         if state.irregular or step != state.step + 1:
             self.jumps.append((self.rows(), step))
-        state.irregular, state.restore = attempt.failed_at is not None, None
-        return time, step
+        state.irregular = attempt.failed_at is not None
+        state.restore = None
+        state.reinit = 0
+        state.reset_expected = False
+        return mono_ns, step
 
-    def _stretch(self, kind: str, step: int, time: int) -> StepRange:
-        total = self.steps.total + sum(self.steps.owns)
-        rest = (self.rows(), total, time, self.state.step, self.state.restore or 0)
-        return StepRange(kind, step, *rest)  # type: ignore[arg-type]
+    def _follow_numbering(self, attempt: AttemptState, step: int) -> None:
+        state = self.state
+        kind = classify_step(step, state.step, reloaded=state.restore is not None)
+        if kind == "forward":
+            return
+        if state.reset_expected:
+            self._start_range(attempt, "reset", step)
+        elif kind == "repeat":
+            self.count("repeated_events")
+        else:
+            if kind == "reset":
+                self.count("step_resets")
+            self._start_range(attempt, kind, step)
+
+    def _start_range(
+        self, attempt: AttemptState, kind: Literal["attempt", "rollback", "reset"], step: int
+    ) -> None:
+        ranges = attempt.stretches
+        if kind == "reset" and len(ranges) > 1 and ranges[-1].kind == "reset":
+            # Nothing before a reset can be wasted, so only the latest one matters.
+            ranges.pop()
+        ranges.append(
+            StepRange(
+                kind=kind,
+                step=step,
+                row=self.rows(),
+                total=self.steps.finished_ns(),
+                time=self.state.last,
+                previous=self.state.step,
+                restore=self.state.restore or 0,
+                reinit=self.state.reinit,
+            )
+        )
 
     # Phases.
 
-    def touch(self, time: int, thread: int) -> AttemptState | None:
-        """Notes a sign of life. Any event but a heartbeat begins the first attempt."""
-        if time > self.state.alive:
-            self.state.alive = time
-        return self.attempt if self.state.attempts else self.begin(time, thread)
-
-    def unpaired(self, time: int, thread: int) -> None:
-        self.touch(time, thread)
-        if self.state.gap_start is None:
-            self.count("unpaired_events")
-
-    def start_phase(self, time: int, arg: int, label: SpanStats, thread: int) -> None:
+    def start_phase(self, mono_ns: int, arg: int, label: SpanStats, thread: int) -> None:
         state = self.state
-        if not (self.attempt or self.touch(time, thread)):
+        if not (self.attempt or self.touch(mono_ns, thread)):
             return
-        if label.name == RESTORE:
-            state.irregular, state.restore = True, state.restore or 0
-        phases = (
-            self._phases if thread == state.thread else state.open_phases.setdefault(thread, [])
-        )
+        is_training_thread = thread == state.thread
+        if label.name in RELOADING_PHASES and (is_training_thread or label.name == RESTORE):
+            state.irregular = True
+            state.restore = state.restore or 0
+        phases = self._phases if is_training_thread else state.open_phases.setdefault(thread, [])
         if len(phases) >= MAX_DEPTH:
-            self.unpaired(time, thread)
-        elif phases is self._phases:
-            time = self.advance(time)
+            self.unpaired(mono_ns, thread)
+        elif is_training_thread:
+            mono_ns = self.advance(mono_ns)
             if state.gap_start is not None:
-                self._end_gap(time)
-            self._top = Span(label, time)
+                self._end_gap(mono_ns)
+            self._top = Span(label, mono_ns)
             phases.append(self._top)
         else:
-            self.touch(time, thread)
-            phases.append(Span(label, time))
+            self.touch(mono_ns, thread)
+            phases.append(Span(label, mono_ns))
+            if label.name == SAVE:
+                state.saving_total = self.steps.finished_ns() + self._step.own
 
-    def end_phase(self, time: int, arg: int, label: SpanStats | None, thread: int) -> None:
-        """With no label, ends the innermost custom phase."""
+    def end_phase(self, mono_ns: int, arg: int, label: SpanStats | None, thread: int) -> None:
+        """End the phase with that label or, with none, the innermost custom phase."""
         phases = self._phases
-        if thread == self.state.thread and phases and phases[-1].label is label:
-            self._finish_phase_at(-1, time)
-            return
+        index = len(phases) - 1
+        if not (thread == self.state.thread and phases and phases[-1].label is label):
+            phases, index = self._find_phase(label, thread)
+        if index < 0:
+            if self.attempt or not self.state.attempts:
+                self.unpaired(mono_ns, thread)
+        elif phases is self._phases:
+            mono_ns = self.advance(mono_ns)
+            self._finish_phase(phases.pop(index), mono_ns)
+            self._top = self._innermost()
+        else:
+            self.touch(mono_ns, thread)
+            span = phases.pop(index)
+            self._finish_background(span, mono_ns)
+            if span.label.name == SAVE and mono_ns - span.start >= _SHORTEST_SAVE_NS:
+                self._note_saved(self.state.saving_total)
+
+    def _find_phase(self, label: SpanStats | None, thread: int) -> tuple[list[Span], int]:
+        """Return a thread's open phases and the index of the one that an end closes, or -1."""
         # A phase may end on another thread than it began on, as a callback of a background save.
-        for owner in (thread, *self.state.open_phases):
-            phases = self.state.open_phases.get(owner, [])
-            for index, span in reversed(list(enumerate(phases))):
-                name = span.label.name
-                if span.label is label or (label is None and name.startswith(CUSTOM)):
-                    if phases is self._phases:
-                        self._finish_phase_at(index, time)
-                    else:
-                        self.touch(time, thread)
-                        self._finish_background(phases.pop(index), time)
-                    return
-        if self.attempt or not self.state.attempts:
-            self.unpaired(time, thread)
+        matches = [
+            (owner == thread, span.start, index, owner)
+            for owner, phases in self.state.open_phases.items()
+            for index, span in enumerate(phases)
+            if span.label is label or (label is None and span.label.name.startswith(CUSTOM))
+        ]
+        if not matches:
+            return [], -1
+        own_thread = [match[2:] for match in matches if match[0]]
+        index, owner = own_thread[-1] if own_thread else max(matches)[2:]
+        return self.state.open_phases[owner], index
 
-    def _finish_background(self, span: Span, time: int) -> None:
-        totals, name = self.state.background, span.label.name
-        totals[name] = totals.get(name, 0) + max(0, time - span.start)
+    def _finish_background(self, span: Span, mono_ns: int) -> None:
+        totals = self.state.background
+        totals[span.label.name] = totals.get(span.label.name, 0) + max(0, mono_ns - span.start)
 
-    def _finish_phase_at(self, index: int, time: int) -> None:
-        time = self.advance(time)
-        self._finish_phase(self._phases.pop(index), time)
-        self._top = self._innermost()
-
-    def _finish_phase(self, span: Span, time: int) -> None:
+    def _finish_phase(self, span: Span, mono_ns: int) -> None:
         label = span.label
         if span.own > label.floor:
-            self._keep(self._suspect(span, span.own, time, False))
-        if label.name in _CHECKPOINTING:
-            self._note_checkpoint(span)
+            self._consider(self._candidate(span, span.own, mono_ns, is_open=False))
+        if label.name in _NOTABLE_PHASES:
+            self._note_phase(span)
         label.owns.append(span.own)
         label.rows.append(len(self.steps.owns))
 
-    def _note_checkpoint(self, span: Span) -> None:
+    def _note_phase(self, span: Span) -> None:
+        """Note the end of a phase that saves or loads the model, or sets training up."""
         state = self.state
         if span.label.name == RESTORE:
-            state.irregular, state.restore = True, (state.restore or 0) + span.own
-        elif span.own >= _SHORTEST_SAVE and (row := self.rows() + state.stepping) > state.saved_row:
-            state.saves, state.saved_row = state.saves + 1, row
+            state.irregular = True
+            state.restore = (state.restore or 0) + span.own
+        elif span.label.name != SAVE:
+            state.irregular = True
+            state.reinit += span.own
+        elif span.own >= _SHORTEST_SAVE_NS:
+            self._note_saved(self.steps.finished_ns() + self._step.own)
+            started = self.rows() + state.stepping
+            if started > state.saved_row:
+                state.saves += 1
+                state.saved_row = started
+
+    def _note_saved(self, step_total_ns: int) -> None:
+        if self.attempt:
+            self.attempt.saved_totals = [*self.attempt.saved_totals[-1:], step_total_ns]

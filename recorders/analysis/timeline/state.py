@@ -1,8 +1,11 @@
-"""What the meter remembers about a process, and its snapshot as JSON.
+"""What is remembered about one process while its records are read.
 
-Times are nanoseconds on the process's own monotonic clock. A *row* is the index of a finished step
-among all that the process finished. The *own* time of a step or phase is its length less that of
-the phases inside it.
+Times are nanoseconds on the process's monotonic clock. The *self time* of a step or phase is its
+length less that of the phases inside it. A *step index* counts the steps that the process has
+finished, whatever their numbers.
+
+Rollups store these classes: a dataclass by its field names, and a named tuple in its order. So
+some fields keep short names, such as `own` for a self time and `row` for a step index.
 """
 
 from __future__ import annotations
@@ -13,18 +16,29 @@ from typing import Any, Literal, NamedTuple
 
 from recorders._encoding import NO_STEP
 from recorders.analysis.timeline.histogram import Histogram
+from recorders.analysis.timeline.step_rule import REINIT_PHASES
 
-#: Labels besides the phases: a step's own time, unlabelled time, and time between attempts.
-STEP, OTHER, BETWEEN = "step", "other", "between"
+#: Labels besides the phases: a step's self time, unlabelled time, and time between attempts.
+STEP = "step"
+OTHER = "other"
+BETWEEN = "between"
+SAVE = "checkpoint_save"
+RESTORE = "checkpoint_restore"
 #: How many of a label's latest samples make its typical time.
 RECENT = 50
+#: How many times long work must come before it counts as recurring.
+RECURRENCES = 5
+#: Raise this when the state or the rules that fill it change, and extend `_migrate`.
+REVISION = 2
 
 
 class Totals(NamedTuple):
-    """The running totals at one instant. The time between two marks is their difference."""
+    """The running totals at one instant. The time between two instants is their difference."""
 
     time: int
+    #: Steps finished so far.
     rows: int
+    #: Self time by label.
     totals: dict[str, int]
     #: Checkpoints saved so far.
     saves: int = 0
@@ -39,26 +53,30 @@ class StepRange(NamedTuple):
     #: The total of the label `step` when it began.
     total: int
     time: int
-    #: The step before it, and the time spent restoring since that step began.
+    #: The step before it, and the time since that step spent restoring and initialising again.
     previous: int
     restore: int
+    reinit: int = 0
 
 
 class StallCandidate(NamedTuple):
-    """A step or phase that was long enough to be a stall. The ledger decides."""
+    """A step or phase that was long enough to be a stall. The ledger decides whether it is one."""
 
     label: str
     start: int
     end: int
+    #: Its self time.
     own: int
     #: The label's total at `end`.
     total: int
     step: int
     first_step: bool
-    #: Five samples' worth of their median, or the fewer than five that there were.
+    #: Five copies of the typical time, or the fewer than five samples that there were.
     earlier: list[int]
     #: It never ended.
     open: bool
+    #: How many of its label had ended before it. For unlabelled time, how many steps had.
+    ordinal: int = -1
 
 
 class LearnedWork(NamedTuple):
@@ -72,6 +90,29 @@ class LearnedWork(NamedTuple):
     typical_ns: int
 
 
+#: What a period is counted in: step numbers, spans of the label, or nanoseconds between two.
+PeriodUnit = Literal["step", "ordinal", "time"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Recurrence:
+    """Long work of one label that comes at a steady period."""
+
+    label: str
+    unit: PeriodUnit
+    period: int
+    #: False if the period varies a little from one time to the next.
+    is_exact: bool
+    #: Where it last came, in the period's unit.
+    last: int
+    since_ns: int
+    #: Its median self time when it was learned, and its latest self times.
+    typical_ns: int
+    recent_ns: list[int]
+    #: Whether any of the first few passed the threshold for a stall.
+    was_suspected: bool
+
+
 class Position(NamedTuple):
     """Where the training thread is."""
 
@@ -82,27 +123,48 @@ class Position(NamedTuple):
     since: int
 
 
+class CapacityChange(NamedTuple):
+    """The capacity that holds from one instant on. See `Event.CAPACITY`."""
+
+    at: Totals
+    capacity: dict[str, float]
+
+
 @dataclass(slots=True)
 class SpanStats:
-    """A phase, a section, or steps."""
+    """The totals and samples of a phase, of a section, or of steps."""
 
     name: str
-    #: Of what ended before the last seal.
+    #: Of what ended before the last rollup.
     total: int = 0
     count: int = 0
     recent: list[int] = field(default_factory=list)
-    #: Since the last seal: the own times, and for each the row that was then unfinished.
+    #: Since the last rollup: the self times, and for each the index of the step then unfinished.
     owns: list[int] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
-    #: Nothing shorter is a suspect.
+    #: Nothing shorter can be a stall.
     floor: int = 0
 
+    @property
+    def finished_count(self) -> int:
+        """How many have ended."""
+        return self.count + len(self.owns)
+
+    def finished_ns(self) -> int:
+        """Return the self time of all that have ended."""
+        return self.total + sum(self.owns)
+
     def samples(self) -> list[int]:
+        """Return the latest self times, oldest first."""
         return (self.recent + self.owns[-RECENT:])[-RECENT:]
 
-    def fold(self) -> None:
-        self.total, self.count = self.total + sum(self.owns), self.count + len(self.owns)
-        self.recent, self.owns, self.rows = self.samples(), [], []
+    def roll_up(self) -> None:
+        """Move what ended since the last rollup into the totals."""
+        self.total = self.finished_ns()
+        self.count = self.finished_count
+        self.recent = self.samples()
+        self.owns = []
+        self.rows = []
 
 
 @dataclass(slots=True)
@@ -114,45 +176,56 @@ class Span:
     own: int = 0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class AttemptState:
     """One attempt. A process has several if it starts a job again after ending one."""
 
     start: Totals
     #: Set by `END_JOB`.
     end: Totals | None = None
+    #: Whether it has had its `START_JOB`.
     announced: bool = False
     first_step: int | None = None
     last_step: int | None = None
     numbered: bool = True
     first_step_start: Totals | None = None
     first_step_end: Totals | None = None
-    #: The own times of the steps that followed the first, up to `RECENT`.
+    #: The self times of the steps that followed the first, up to `RECENT`.
     early: list[int] = field(default_factory=list)
+    #: Its outcome, if an event has told it.
     verdict: Literal["failed", "terminated"] | None = None
     reason: str | None = None
     #: When it failed. A step that starts later opens the next attempt.
     failed_at: int | None = None
-    #: As they were at `END_JOB`: when a step last started or ended, the own time of the step
+    #: As they were at `END_JOB`: when a step last started or ended, the self time of the step
     #: that was cut short, if any, and where the training thread was.
     progress: int = 0
     unfinished: int | None = None
     position: Position | None = None
+    #: Its ranges of steps.
     stretches: list[StepRange] = field(default_factory=list)
+    #: Its stall candidates, less the older ones, which are in the `StallArchive`.
     suspects: list[StallCandidate] = field(default_factory=list)
+    recurrences: list[Recurrence] = field(default_factory=list)
     #: For `tokens`, `samples` and `flops`: their sum, and how many there were.
     amounts: dict[str, list[float]] = field(default_factory=dict)
+    #: For the same names: the step that the latest belonged to, and how many were not the first
+    #: of their step.
+    amount_repeats: dict[str, tuple[int, int]] = field(default_factory=dict)
+    #: The total of the label `step` that each of its last two checkpoints holds.
+    saved_totals: list[int] = field(default_factory=list)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class State:
-    """Everything needed to carry on from a seal."""
+    """Everything needed to carry on from a rollup."""
 
+    revision: int = REVISION
     #: The next sequence number.
     next: int = 0
     names: dict[int, str] = field(default_factory=dict)
     attempts: list[AttemptState] = field(default_factory=list)
-    #: The last instant at which time changed hands, and the last sign of life.
+    #: The time up to which the totals are complete, and that of the latest other record.
     last: int = 0
     alive: int = 0
     #: The training thread.
@@ -161,16 +234,22 @@ class State:
     step: int = NO_STEP
     progress: int = 0
     stepping: bool = False
-    #: Set when the next step must take the careful path.
+    #: Set when the next step must take the slow path.
     irregular: bool = True
-    #: Time spent restoring since the last step began; None if there was no restore.
+    #: Time spent restoring since the last step began. None if the model was not loaded again.
     restore: int | None = None
+    #: Time spent initialising again since the last step began.
+    reinit: int = 0
+    #: Set by `RESET_STEPS`, until the next step.
+    reset_expected: bool = False
     #: When the current gap began: events were lost, and no step or phase has begun since.
     gap_start: int | None = None
-    #: Checkpoints saved, and the rows there were if the last step that had started was finished,
-    #: at the latest save. Saves with no step between them are one checkpoint.
+    #: Checkpoints saved, and how many steps had started at the latest save. Saves with no step
+    #: between them are one checkpoint.
     saves: int = 0
     saved_row: int = -1
+    #: The total of the label `step` when the latest save on another thread began.
+    saving_total: int = 0
     #: The length that the next `SECTION_TIME` has.
     length: int = 0
     labels: dict[str, SpanStats] = field(default_factory=dict)
@@ -186,14 +265,64 @@ class State:
     histogram: Histogram = field(default_factory=dict)
     #: By name: the time and the bits of the latest.
     values: dict[str, tuple[int, int]] = field(default_factory=dict)
-    #: The meter's own counts, and the bookkeeping that heartbeats carry.
+    #: Faults found in the records, and the details that heartbeats carry.
     counters: dict[str, int] = field(default_factory=dict)
     status: dict[str, Any] = field(default_factory=dict)
+    #: The sentences of `WARNING` events.
+    warnings: list[str] = field(default_factory=list)
+    #: The first value of each key of `CAPACITY` events, and each later change.
+    capacity: dict[str, float] = field(default_factory=dict)
+    capacity_changes: list[CapacityChange] = field(default_factory=list)
+    #: Records that were lost, and the length of the gaps that have ended.
     lost: int = 0
     unaccounted: int = 0
 
 
-def _plain(value: Any) -> Any:
+def snapshot(state: State) -> bytes:
+    """Return the state as JSON. It is complete only just after a rollup."""
+    return json.dumps(state, default=_to_json, separators=(",", ":")).encode()
+
+
+def restore(data: bytes, *, migrate: bool = True) -> State:
+    """Return the state of a snapshot.
+
+    Args:
+        data: What `snapshot` gave, in this release or an earlier one.
+        migrate: Whether the state must be what today's rules would have come to.
+
+    Raises:
+        ValueError: The data is no snapshot, or one that today's rules cannot carry on from.
+    """
+    try:
+        state = _from_json(State(**{"revision": 1, **json.loads(data)}))
+        if migrate and state.revision != REVISION:
+            _migrate(state)
+    except (TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise ValueError("not a snapshot") from error
+    return state
+
+
+def _migrate(state: State) -> None:
+    """Take over a state of revision 1, unless today's rules would have come to another one.
+
+    The reader then replays the records, which is slower and gives the right result.
+    """
+    if state.revision != 1:
+        raise ValueError("a later revision")
+    if SAVE in state.background:
+        raise ValueError("what its background saves hold is not known")
+    latest = {name: label.total for name, label in state.labels.items()}
+    for attempt in state.attempts:
+        if len(attempt.suspects) >= RECURRENCES:
+            raise ValueError("its stalls may be recurring work")
+        before = attempt.first_step_start
+        after = attempt.end.totals if attempt.end else latest
+        if before and any(after.get(n, 0) > before.totals.get(n, 0) for n in REINIT_PHASES):
+            raise ValueError("it may have rolled back by initialising again")
+    state.revision = REVISION
+
+
+def _to_json(value: Any) -> Any:
     if isinstance(value, Span):
         return [value.label.name, value.start, value.own]
     if isinstance(value, SpanStats):
@@ -201,40 +330,42 @@ def _plain(value: Any) -> Any:
     return {item.name: getattr(value, item.name) for item in fields(value)}
 
 
-def snapshot(state: State) -> bytes:
-    """Only right just after a seal: it leaves out each label's `owns` and `rows`."""
-    return json.dumps(state, default=_plain, separators=(",", ":")).encode()
+def _from_json(state: Any) -> State:
+    """Turn the lists and string keys of JSON back into the state's types, in place."""
 
-
-def restore(data: bytes) -> State:
-    """Raises ValueError if the data is no snapshot."""
-    try:
-        return _restore(State(**json.loads(data)))
-    except (TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise ValueError("not a snapshot") from error
-
-
-def _restore(state: Any) -> State:
     def by_number(items: dict[str, Any]) -> dict[int, Any]:
         return {int(key): value for key, value in items.items()}
 
     def spans(items: list[Any], labels: dict[str, SpanStats]) -> list[Span]:
-        return [Span(labels[name], start, own) for name, start, own in items]
+        return [Span(labels[name], start, self_ns) for name, start, self_ns in items]
 
     state.labels = {name: SpanStats(*item) for name, item in state.labels.items()}
     state.sections = {name: SpanStats(*item) for name, item in state.sections.items()}
     state.fixed = spans(state.fixed, state.labels)
     state.open_phases = {int(t): spans(s, state.labels) for t, s in state.open_phases.items()}
     state.open_sections = {int(t): spans(s, state.sections) for t, s in state.open_sections.items()}
-    state.names, state.histogram = by_number(state.names), by_number(state.histogram)
+    state.names = by_number(state.names)
+    state.histogram = by_number(state.histogram)
     state.open_calls = {int(key): tuple(call) for key, call in state.open_calls.items()}
     state.values = {name: tuple(value) for name, value in state.values.items()}
-    state.attempts = [AttemptState(**item) for item in state.attempts]
-    for attempt in state.attempts:
-        for name in ("start", "end", "first_step_start", "first_step_end"):
-            setattr(attempt, name, getattr(attempt, name) and Totals(*getattr(attempt, name)))
-        attempt.position = attempt.position and Position(*attempt.position)
-        attempt.stretches = [StepRange(*item) for item in attempt.stretches]
-        attempt.suspects = [StallCandidate(*item) for item in attempt.suspects]
+    state.capacity_changes = [
+        CapacityChange(Totals(*at), capacity) for at, capacity in state.capacity_changes
+    ]
+    state.attempts = [_attempt_from_json(AttemptState(**item)) for item in state.attempts]
     result: State = state
     return result
+
+
+def _attempt_from_json(attempt: Any) -> Any:
+    for name in ("start", "end", "first_step_start", "first_step_end"):
+        if getattr(attempt, name) is not None:
+            setattr(attempt, name, Totals(*getattr(attempt, name)))
+    if attempt.position is not None:
+        attempt.position = Position(*attempt.position)
+    attempt.stretches = [StepRange(*item) for item in attempt.stretches]
+    attempt.suspects = [StallCandidate(*item) for item in attempt.suspects]
+    attempt.recurrences = [Recurrence(**item) for item in attempt.recurrences]
+    attempt.amount_repeats = {name: tuple(item) for name, item in attempt.amount_repeats.items()}
+    if not all(item.period > 0 and item.recent_ns for item in attempt.recurrences):
+        raise ValueError("bad recurring work")
+    return attempt

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
+from recorders.summary.categories import ELASTIC_REINIT
+
+#: The phases in which a process sets training up again.
+REINIT_PHASES = frozenset(("accelerator_init", "training_preparation", ELASTIC_REINIT))
 #: After one of these phases the model may be an earlier one. Elastic training retries inside one
 #: process by initialising again, often with no restore of its own.
-RELOADING_PHASES = frozenset(
-    ("checkpoint_restore", "accelerator_init", "training_preparation", "custom:elastic_reinit")
-)
+RELOADING_PHASES = REINIT_PHASES | {"checkpoint_restore"}
 
 StepKind = Literal["forward", "rollback", "reset", "repeat"]
 

@@ -48,9 +48,9 @@ def test_a_window_that_cuts_a_stall_has_the_typical_part_first():
 def test_an_incident_in_a_window_points_at_its_attempt():
     last = Process(200).steps(121, 130).step(131, 101).end()
     summary = summarize(*crashed(), last, since=205)
-    assert [(i.kind, summary.attempts[i.attempt].first_step) for i in summary.incidents] == [
-        ("stall", 121)
-    ]
+    (incident,) = summary.incidents
+    attempt = summary.attempts[incident.attempt]
+    assert (incident.kind, attempt.number, attempt.first_step) == ("stall", 3, 126)
 
 
 def test_rolling_windows_end_now_and_are_no_longer_than_the_run():

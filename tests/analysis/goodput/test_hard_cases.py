@@ -6,6 +6,7 @@ import pytest
 
 from recorders import Event, _encoding
 from recorders.analysis.timeline import timeline as timeline_module
+from recorders.analysis.timeline.settings import StallLimits
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.journal.writer import journal_bytes
 from tests.support.timelines import Process, running, spent, summarize, timeline
@@ -101,7 +102,9 @@ def test_a_rollback_beyond_what_a_training_process_keeps_is_nearly_exact(monkeyp
 
 def many(kind, count):
     """That many of one kind of trouble, with eight steps between one and the next."""
-    processes = [Process(window_seconds=(600, 10**7))]
+    # With a limit of their own, stalls at a steady period are not taken for recurring work.
+    limits = StallLimits(stall_limits={"step": 60})
+    processes = [Process(window_seconds=(600, 10**7), limits=limits)]
     for first in range(0, 6 * count, 6):
         process = processes[-1].steps(first, first + 7)
         if kind == "attempts":
@@ -139,7 +142,7 @@ def test_the_work_of_a_summary_grows_in_step_with_the_trouble(kind):
     for count in (50, 400):
         timelines = [timeline(process, size=10**6) for process in many(kind, count)]
         for found in timelines:
-            found.seal()
+            found.roll_up()
         assert len(summarize(*timelines).incidents) >= count
         work.append(lines_run(lambda: summarize(*timelines, since=1)))  # noqa: B023
     assert work[1] < 10 * work[0]

@@ -92,7 +92,7 @@ def sealed_at_random(process, dice, bounded=False):
             result.feed(batch)
             batches.append(batch)
         if not batch or dice.random() < 0.4:
-            frame = format.frame_at(format.encode_rollup(result.seal(), 0), 0)
+            frame = format.frame_at(format.encode_rollup(result.roll_up(), 0), 0)
             rollup = format.decode_rollup(frame.payload)[0]
             rollups.append((rollup, lambda found=(before, batches): found))
             before, batches = rollup.state, []
@@ -194,7 +194,7 @@ def test_losing_any_records_leaves_the_books_balanced(processes, dice):
             if dice.random() < 0.8:
                 found.feed(batch)
             if dice.random() < 0.2:
-                found.seal()
+                found.roll_up()
         found.observe(None)
     assert_windows_add_up(timelines, borders(processes, dice, 3))
 
@@ -206,6 +206,6 @@ def test_any_numbers_in_a_record_are_survived(numbers):
     for index, (time, argument, tag) in enumerate(numbers):
         # Most codes are unused, so fold them onto those that mean something.
         found.feed(Batch(index, RECORD.pack(time, argument, tag & ~0x7F | tag % 67)))
-    found.seal()
+    found.roll_up()
     found.observe(None)
     summarize(found).to_dict()
