@@ -39,6 +39,30 @@ def restarted(**fields):
     ]
 
 
+def sectioned(count, timed=lambda step: True, *, start=0, first=1, loading=0.0, **sections):
+    """Steps made of the given sections and 0.1 s more. Only `timed` steps record the sections.
+
+    A section's length is seconds, or a function from the step to seconds.
+    """
+    lines = []
+    now = start
+    for step in range(first, first + count):
+        if loading:
+            lines += [line(now, "START_DATA_LOADING"), line(now + loading, "END_DATA_LOADING")]
+            now += loading
+        lines.append(line(now, "START_STEP", step))
+        now += 0.05
+        for name, length in sections.items():
+            seconds = length(step) if callable(length) else length
+            if seconds and timed(step):
+                lines.append(line(now, "START_SECTION", name=name))
+                lines.append(line(now + seconds, "END_SECTION", name=name))
+            now += seconds
+        now += 0.05
+        lines.append(line(now, "END_STEP", step))
+    return lines
+
+
 def as_bytes(lines):
     return "".join(json.dumps(item) + "\n" for item in lines).encode()
 
@@ -59,7 +83,7 @@ def summary(run_dir="runs/job", *args):
     return json.loads(invoke("report", run_dir, "--json", *args).stdout)
 
 
-def pretraining(ranks=16, total=6000):
+def pretraining(ranks=16, total=6000, *, sections=False):
     """Fifteen hours with a crash, a preemption, a stalled loader and a slow rank."""
     chance = random.Random(7)
     hosts = [f"gpu-{rank // 4:02}" for rank in range(ranks)]
@@ -89,6 +113,10 @@ def pretraining(ranks=16, total=6000):
             owns = [chance.gauss(6, 0.06) + (chance.random() < 0.0004) * 4 for _ in hosts]
             owns[ranks * 2 // 3] *= 1.22 if 0.78 < step / total < 0.95 else 1
             for rank, own in enumerate(owns):
+                edges = [(0, "forward", 0.31), (0.31, "backward", 0.96)] if sections else []
+                for start, name, end in edges:
+                    lines.append(line(now + own * start, "START_SECTION", rank=rank, name=name))
+                    lines.append(line(now + own * end, "END_SECTION", rank=rank, name=name))
                 lines.append(line(now + own, "START_SECTION", rank=rank, name="sync"))
             now += max(owns) + 0.2
             everyone("END_SECTION", name="sync")
