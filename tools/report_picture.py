@@ -1,14 +1,15 @@
 """Makes docs/images/report.png from a made-up run. Usage: python -m tools.report_picture
 
-Needs Chromium and Pillow.
+Needs Chromium, its driver, Selenium and Pillow.
 """
 
-import subprocess
+import io
 import tempfile
 from pathlib import Path
 
 from PIL import Image
 
+from tests.support.browser import chromium
 from tests.support.jsonl_runs import as_bytes, invoke, pretraining
 
 RATES = {
@@ -17,14 +18,16 @@ RATES = {
     "--flops-per-token": 42e9,
     "--peak-flops": 989e12,
 }
+PICTURE = Path(__file__).parent.parent / "docs/images/report.png"
 
 with tempfile.TemporaryDirectory() as work:
-    run, page, shot = (Path(work, name) for name in ("llama-7b", "report.html", "report.png"))
-    invoke("import", "-", "--into", run, input=as_bytes(pretraining()))
+    run = Path(work, "llama-7b")
+    page = Path(work, "report.html")
+    invoke("import", "-", "--into", run, input=as_bytes(pretraining(sections=True)))
     invoke("report", run, "--html", page, *(part for pair in RATES.items() for part in pair))
-    chromium = ["chromium", "--headless", "--no-sandbox", "--hide-scrollbars"]
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    picture = ["--window-size=1200,1475", f"--screenshot={shot}", f"--user-data-dir={work}/profile"]
-    subprocess.run([*chromium, *offline, *picture, page.as_uri()], check=True)
-    small = Image.open(shot).convert("RGB").quantize(256, Image.Quantize.MEDIANCUT)
-    small.save(Path(__file__).parent.parent / "docs/images/report.png", optimize=True)
+    with chromium() as browser:
+        browser.open(page, 1280)
+        # The picture ends below the chart of step times.
+        height = browser.js("Math.round(charts[1].getBoundingClientRect().bottom) + 8")
+        shot = Image.open(io.BytesIO(browser.screenshot(height)))
+    shot.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(PICTURE, optimize=True)

@@ -12,6 +12,7 @@ from recorders.errors import RecordersError
 _MODULES = {
     "demo": "demo",
     "report": "report",
+    "compare": "compare",
     "watch": "watch",
     "run": "run",
     "import": "import_",

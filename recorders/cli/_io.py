@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from recorders.errors import JournalError
+from recorders.journal.stores.locations import is_url
 
-_PATIENCE_SECONDS = 0.5
+_BAR_DELAY_SECONDS = 0.5
 
 
 @contextlib.contextmanager
 def progress(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of done and total. A bar appears on a terminal once the work is slow."""
-    due = time.monotonic() + _PATIENCE_SECONDS if sys.stderr.isatty() else float("inf")
+    """Yield a function of done and total. A bar appears on a terminal once the work is slow."""
+    due = time.monotonic() + _BAR_DELAY_SECONDS if sys.stderr.isatty() else float("inf")
     bar = None
 
     def advance(done: int, total: int) -> None:
@@ -41,12 +42,15 @@ def progress(description: str) -> Iterator[Callable[[int, int], None]]:
 
 @contextlib.contextmanager
 def output(path: str) -> Iterator[BinaryIO]:
-    """Standard output for `-`. A file appears whole, and a failure leaves the old one as it was."""
+    """Open a file to write, or standard output for `-`.
+
+    A file appears whole, and a failure leaves the old one as it was.
+    """
     if path == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
-    if "://" in path:
+    if is_url(path):
         raise JournalError(f"Cannot write {path}: give a local file, and copy it there.")
     # A device or a pipe cannot be replaced.
     special = os.path.exists(path) and not os.path.isfile(path)

@@ -11,11 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from recorders._text import duration, printable
-from recorders.analysis.diagnosis import ranks as lineup
+from recorders.analysis.diagnosis import ranks as rank_attempts
 from recorders.analysis.diagnosis.exit_cause import death_of, last_sign
 from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
 from recorders.analysis.timeline.histogram import median
-from recorders.report import formatting
+from recorders.report import content, formatting
 from recorders.summary import Finding, Summary
 
 #: The most urgent first.
@@ -29,10 +29,15 @@ _STYLES = {
     "running": "cyan",
     "completed": "green",
 }
-_FINDINGS, _WARNINGS = 3, 2
+_MAX_FINDINGS = 3
+_MAX_WARNINGS = 2
+#: A rank is silent once it has missed this many drains.
+_SILENT_DRAINS = 5
+#: A rank whose last step is more recent than this counts as making progress.
+_MOVING_SECONDS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RankState:
     """One rank's latest attempt."""
 
@@ -50,29 +55,35 @@ class RankState:
 
 
 def rank_states(ranks: Mapping[tuple[str, int], RankLedger]) -> list[RankState]:
-    return [_state(books.accounts[-1]) for books in ranks.values() if books.accounts]
+    """Return the state of each rank that has an attempt."""
+    return [_state(ledger.accounts[-1]) for ledger in ranks.values() if ledger.accounts]
 
 
-def _state(account: AttemptLedger) -> RankState:
-    timeline, death = account.timeline, death_of(account)
-    state: str = account.outcome
-    if running := state == "running":
+def _state(attempt: AttemptLedger) -> RankState:
+    timeline = attempt.timeline
+    exit_cause = death_of(attempt)
+    state: str = attempt.outcome
+    running = state == "running"
+    if running:
         if timeline.stopped:
             state = "suspended"
-        elif any(not stall.recovered for stall in account.stalls):
+        elif any(not stall.recovered for stall in attempt.stalls):
             state = "stalled"
-        elif account.until - last_sign(account) > 5 * (lineup.drain_of(account) or lineup.SECOND):
+        elif attempt.until - last_sign(attempt) > _SILENT_DRAINS * (
+            rank_attempts.drain_of(attempt) or rank_attempts.SECOND
+        ):
             state = "silent"
-    job, recent = timeline.job, timeline.meter.clockwork.steps.samples()
+    job = timeline.job
+    recent_ns = timeline.meter.clockwork.steps.samples()
     return RankState(
-        job.role,
-        job.rank,
-        job.host,
-        state,
-        account.position.step,
-        death.phase if death else account.position.phase,
-        (account.until - account.progress) / 1e9 if running else None,
-        median(recent) / 1e9 if recent else None,
+        role=job.role,
+        rank=job.rank,
+        host=job.host,
+        state=state,
+        step=attempt.position.step,
+        phase=exit_cause.phase if exit_cause else attempt.position.phase,
+        seconds_since_step=(attempt.until - attempt.progress) / 1e9 if running else None,
+        step_seconds=median(recent_ns) / 1e9 if recent_ns else None,
     )
 
 
@@ -81,34 +92,35 @@ def _text(words: object, style: str = "") -> Text:
 
 
 def headline(summary: Summary, states: Sequence[RankState]) -> Text:
+    """Return the run's state and goodput, and how many ranks are in each state."""
     counts = Counter(state.state for state in states)
     tally = ", ".join(f"{counts[name]:,} {name}" for name in _STYLES if counts[name])
     return Text.assemble(
         _text(summary.run, "bold"),
         ": ",
-        _text(
-            formatting.state(summary), _STYLES["stalled" if summary.stalled else summary.outcome]
-        ),
+        _text(content.state(summary), _STYLES["stalled" if summary.stalled else summary.outcome]),
         f", goodput {formatting.percent(summary.goodput)} of {duration(summary.elapsed_seconds)}",
         f"; ranks: {tally}" if len(states) > 1 else "",
     )
 
 
 def finding_line(finding: Finding) -> Text:
-    return Text.assemble((f"{finding.kind.capitalize()}: ", "bold red"), _text(finding.message))
+    """Return a finding's kind and message."""
+    return Text.assemble((f"{finding.title}: ", "bold red"), _text(finding.message))
 
 
 def warning_line(warning: str) -> Text:
+    """Return a warning with its label."""
     return Text.assemble(("Warning: ", "bold yellow"), _text(warning))
 
 
 def screen(summary: Summary, states: Sequence[RankState], width: int, height: int) -> Group:
-    """The whole view, in about that many lines however many ranks there are."""
-    urgent = sorted(summary.findings, key=lambda found: (not found.ongoing, -(found.time or 0)))
-    lines = [headline(summary, states), Text(", ".join(formatting.figures(summary)), "dim")]
-    lines += map(finding_line, urgent[:_FINDINGS])
-    lines += map(warning_line, summary.warnings[-_WARNINGS:])
-    if left := len(urgent[_FINDINGS:]) + len(summary.warnings[:-_WARNINGS]):
+    """Return the whole view, in about that many lines however many ranks there are."""
+    urgent = content.most_urgent(summary.findings)
+    lines = [headline(summary, states), Text(", ".join(content.figure_words(summary)), "dim")]
+    lines += map(finding_line, urgent[:_MAX_FINDINGS])
+    lines += map(warning_line, summary.warnings[-_MAX_WARNINGS:])
+    if left := len(urgent[_MAX_FINDINGS:]) + len(summary.warnings[:-_MAX_WARNINGS]):
         lines.append(Text(f"And {left} more: see `recorders report --all`.", "dim"))
     used = sum(line.cell_len // max(20, width - 8) + 1 for line in lines)
     return Group(*lines, Text(), rank_table(states, summary.findings, max(4, height - used - 4)))
@@ -117,15 +129,18 @@ def screen(summary: Summary, states: Sequence[RankState], width: int, height: in
 def rank_table(
     states: Sequence[RankState], findings: Sequence[Finding], rows: int
 ) -> RenderableType:
-    """A row for each rank if they fit. Otherwise ranks that are alike share one."""
+    """Return a row for each rank if they fit. Otherwise ranks that are alike share one."""
     groups = [[state] for state in states]
     if len(groups) > rows:
-        named = {(f.role, f.rank) for f in findings if f.ongoing or f.kind == "straggler"}
+        named = {(f.role, f.rank) for f in findings if f.ongoing or not f.fatal}
         alike: defaultdict[tuple[object, ...], list[RankState]] = defaultdict(list)
         for state in states:
             apart = state.rank if (state.role, state.rank) in named else None
             # Healthy ranks pass through the phases, and rows by phase would only flicker.
-            moving = state.state in ("running", "completed") and (state.seconds_since_step or 0) < 5
+            moving = (
+                state.state in ("running", "completed")
+                and (state.seconds_since_step or 0) < _MOVING_SECONDS
+            )
             alike[state.role, state.state, None if moving else state.phase, apart].append(state)
         order = list(_STYLES)
         groups = sorted(alike.values(), key=lambda group: (order.index(group[0].state), len(group)))
@@ -145,7 +160,7 @@ def rank_table(
 
 def _row(group: Sequence[RankState], *, roles: bool) -> list[Text]:
     first = group[0]
-    ranks = lineup.ranges(state.rank for state in group)
+    ranks = rank_attempts.ranges(state.rank for state in group)
     ranks = ranks if len(ranks) <= 16 else f"{len(group):,} ranks"
     hosts = {state.host for state in group}
     steps = sorted({state.step for state in group if state.step is not None})

@@ -4,6 +4,7 @@ import pty
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from recorders import Event, measurement
 from recorders.cli import _io
 from recorders.journal import format
 from recorders.report.terminal import print_report
+from recorders.summary.findings import ACTIONS, FINDING_KINDS, ROOT_CAUSES, Finding
 from tests.support import cli, eventually, python
 from tests.support.jsonl_runs import (
     NASTY,
@@ -24,6 +26,7 @@ from tests.support.jsonl_runs import (
     line,
     pretraining,
     restarted,
+    sectioned,
     steps,
     summary,
 )
@@ -40,17 +43,83 @@ def test_the_answer_comes_first_and_a_pipe_gets_plain_text():
     text = invoke("report", "runs/job").stdout
     assert text.startswith("job: goodput 70.6% of 2 min 50 s, completed at step 120\n")
     assert text.isascii() and "\x1b" not in text
-    (bill,) = [row.split() for row in text.splitlines() if row.startswith("killed")]
-    assert bill == ["killed", "100", "-", "30.0s", "-", "-", "20.0s", "50.0s"]
+    (incident,) = [row.split() for row in text.splitlines() if row.startswith("killed")]
+    assert incident == ["killed", "100", "-", "30.0s", "-", "-", "20.0s", "50.0s"]
 
 
 def test_an_eventful_run_fits_one_screen_and_says_what_it_left_out():
     imported(pretraining(8, 240))
     rows = Text.from_ansi(screen(price_per_hour=40)).plain.splitlines()
     assert len(rows) < 24 and max(map(len, rows)) <= 80
-    assert all(any(word in row for row in rows) for word in ("█", "Crash:", "Advice:", "--all"))
+    assert all(
+        any(word in row for row in rows) for word in ("█", "Biggest loss: ", "Advice:", "--all")
+    )
     everything = invoke("report", "runs/job", "--all").stdout
     assert all(found["message"] in everything for found in summary()["findings"])
+
+
+def printed(summary, **options):
+    console = Console(file=io.StringIO())
+    print_report(summary, console, **options)
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize("kind", FINDING_KINDS)
+def test_a_costly_finding_of_any_kind_leads_with_its_cause_evidence_and_action(kind):
+    imported([*steps(0, 1, 100), line(100, "END_JOB")])
+    finding = Finding(
+        kind,
+        "id",
+        "It happened.",
+        seconds=19,
+        root_cause="network",
+        evidence=("One fact.", "Another."),
+        action="exclude_host",
+    )
+    text = printed(replace(recorders.summarize("runs/job"), findings=(finding,)))
+    assert text.splitlines()[3:8] == [
+        f"Biggest loss: {FINDING_KINDS[kind].title}, 19.0 s, 19.0% of the time",
+        "  It happened.",
+        f"  Cause: {ROOT_CAUSES['network']}.",
+        "  Evidence: One fact. Another.",
+        f"  Action: {ACTIONS['exclude_host']}",
+    ]
+    assert text.count("It happened.") == 1
+
+
+def test_a_category_leads_when_it_cost_the_most_and_its_advice_is_given_once():
+    imported([*sectioned(50, loading=0.5, forward=0.4), line(50, "END_JOB")])
+    text = invoke("report", "runs/job").stdout
+    assert "Biggest loss: Waiting for data, 25.0 s, 50.0% of the time" in text
+    assert text.count("Prefetch") == 1
+    assert "Mean step: 500 ms = forward 400 ms (80%) + rest of step 100 ms (20%)." in text
+
+
+def test_a_healthy_run_gets_no_lead_and_no_empty_advice():
+    imported([*steps(0, 1, 100), line(100, "END_JOB")])
+    text = invoke("report", "runs/job", "--all").stdout
+    assert "Biggest loss" not in text and "dvice" not in text and "Unsaved" not in text
+
+
+def test_a_dead_run_says_how_much_work_was_never_saved():
+    save = [line(60, "START_CHECKPOINT_SAVE"), line(62, "END_CHECKPOINT_SAVE")]
+    imported([*steps(0, 1, 60), *save, *steps(62, 61, 100)])
+    text = invoke("report", "runs/job").stdout
+    assert "Unsaved: 40.0 s of training was never saved since the last checkpoint" in text
+
+
+def test_a_window_says_so_and_keeps_the_attempts_numbers():
+    imported(restarted())
+    text = invoke("report", "runs/job", "--since", T0 + 135, "--until", T0 + 150).stdout
+    assert "Window: only 2026-01-01 00:02:15 to 2026-01-01 00:02:30 UTC" in text
+    assert "\n2  " in text and "completed" not in text
+
+
+def test_a_long_name_is_cut_to_the_screen_and_the_numbers_are_not():
+    name = "x" * 90
+    imported([line(0, "START_CUSTOM_BADPUT_EVENT", name=name), *steps(70, 1, 30)])
+    (row,) = [r for r in Text.from_ansi(screen()).plain.splitlines() if r.startswith("custom:")]
+    assert len(row) <= 80 and "…" in row and row.endswith("70.0%  1 min 10 s")
 
 
 def test_users_text_stays_text_also_in_an_ascii_locale():
@@ -87,7 +156,20 @@ def test_json_is_the_python_summary_and_loads_no_heavy_library():
         import sys
         from recorders.cli import main
         main(["report", "runs/job", "--json"], standalone_mode=False)
-        sys.exit(" ".join({"rich", "plotly", "numpy", "pyarrow"} & set(sys.modules)) or 0)
+        sys.exit(" ".join({"rich", "jinja2", "plotly", "numpy", "pyarrow"} & set(sys.modules)) or 0)
+        """
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_training_process_imports_no_library_that_draws():
+    result = python(
+        """
+        import sys
+        from recorders import Event, measurement
+        with measurement.initialize(run="job", recorder_type="log"):
+            measurement.record(Event.START_STEP, 1)
+        sys.exit(" ".join({"jinja2", "rich", "plotly"} & set(sys.modules)) or 0)
         """
     )
     assert result.returncode == 0, result.stderr
@@ -175,8 +257,18 @@ def test_groups_weigh_runs_by_their_time(fleet):
     assert "75.0%" in invoke("report", "runs", "--group-by", "team").stdout
 
 
+def test_groups_also_weigh_runs_by_their_accelerator_hours():
+    for name, size, idle in (("small", 1, 0), ("large", 9, 50)):
+        start = line(0, "START_JOB", world_size=size, metadata={"team": "a"})
+        imported([start, *steps(idle, 1, 100 - idle), line(100, "END_JOB")], f"runs/{name}")
+    (group,) = summary("runs", "--group-by", "team")["groups"]
+    assert (group["goodput"], group["accelerator_goodput"]) == (0.75, pytest.approx(0.55))
+    row = invoke("report", "runs", "--group-by", "team").stdout.splitlines()[1]
+    assert row.split()[:3] == ["a", "75.0%", "55.0%"]
+
+
 def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
-    monkeypatch.setattr(_io, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(_io, "_BAR_DELAY_SECONDS", 0)
     monkeypatch.setenv("TERM", "xterm")
     with _io.progress("Reading") as advance:
         advance(1, 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,16 +15,23 @@ from recorders.events import Event
 from recorders.runs.run import Run
 from recorders.summary import Summary
 
-_BUCKETS = 600
+#: A chart has this many places across. Up to twice as many samples are drawn one by one.
+_PLACES = 600
 #: With more attempts than this, a line is not broken between them.
 _MAX_BREAKS = 100
-_Column = NDArray[np.float64]
+#: A time in epoch seconds is only good to a microsecond.
+_EDGE_SECONDS = 1e-6
+_ENTRIES_BETWEEN_PROGRESS = 4096
+#: The columns of a table of samples.
+_TIME, _VALUE, _STEP, _ATTEMPT = range(4)
+
+_Floats = NDArray[np.float64]
 
 
 class Point(NamedTuple):
     """One sample, or the many that fall on one place of a chart."""
 
-    time: float
+    epoch_s: float
     median: float
     low: float
     high: float
@@ -33,86 +41,116 @@ class Point(NamedTuple):
 
 
 class Series(NamedTuple):
+    """What one chart of lines shows."""
+
     #: A list for each attempt.
     lines: list[list[Point]]
     #: The time and step of samples that are NaN or infinite; at most one for each place.
     not_finite: list[tuple[float, int | None]]
 
 
-class _Samples:
+class Samples:
+    """Collects any number of samples of one quantity, to thin them into a `Series`."""
+
     def __init__(self) -> None:
-        #: Time, value, step (NaN for none) and attempt, one sample after another.
-        self.data = array("d")
+        self._data = array("d")
 
-    def thinned(self, start: float, end: float) -> Series:
-        samples = np.frombuffer(self.data).reshape(-1, 4)
-        # An epoch float is only good to a microsecond.
-        samples = samples[(samples[:, 0] >= start - 1e-6) & (samples[:, 0] <= end + 1e-6)]
-        samples = samples[np.argsort(samples[:, 0], kind="stable")]
-        finite = np.isfinite(samples[:, 1])
+    def add(self, epoch_s: float, value: float, step: int | None, attempt: int) -> None:
+        """Add a sample. The line is broken where `attempt` changes."""
+        self._data.extend((epoch_s, value, math.nan if step is None else step, attempt))
 
-        def places(times: _Column) -> _Column:
-            if len(times) <= 2 * _BUCKETS:
-                return np.arange(len(times), dtype=np.float64)
-            return np.floor((times - start) / ((end - start) or 1) * _BUCKETS)
+    def thinned(self, since_epoch_s: float, until_epoch_s: float) -> Series:
+        """Return the samples of a period, merged where several fall on one place."""
+        samples = np.frombuffer(self._data).reshape(-1, 4)
+        times = samples[:, _TIME]
+        inside = (times >= since_epoch_s - _EDGE_SECONDS) & (times <= until_epoch_s + _EDGE_SECONDS)
+        samples = samples[inside]
+        samples = samples[np.argsort(samples[:, _TIME], kind="stable")]
 
-        bad, good = samples[~finite], samples[finite]
-        bad = bad[np.unique(places(bad[:, 0]), return_index=True)[1]]
-        breaks = np.flatnonzero(np.diff(good[:, 3])) + 1
-        breaks = breaks[: 0 if len(breaks) > _MAX_BREAKS else None]
+        def places(rows: _Floats) -> _Floats:
+            if len(rows) <= 2 * _PLACES:
+                return np.arange(len(rows), dtype=np.float64)
+            length = (until_epoch_s - since_epoch_s) or 1
+            return np.floor((rows[:, _TIME] - since_epoch_s) / length * _PLACES)
+
+        is_finite = np.isfinite(samples[:, _VALUE])
+        finite = samples[is_finite]
+        not_finite = samples[~is_finite]
+        not_finite = not_finite[np.unique(places(not_finite), return_index=True)[1]]
+        breaks = _changes(finite[:, _ATTEMPT])
+        if len(breaks) > _MAX_BREAKS:
+            breaks = breaks[:0]
+        pieces = zip(np.split(finite, breaks), np.split(places(finite), breaks), strict=True)
         lines = [
-            [_point(part) for part in np.split(line, np.flatnonzero(np.diff(where)) + 1)]
-            for line, where in zip(
-                np.split(good, breaks), np.split(places(good[:, 0]), breaks), strict=True
-            )
+            [_point(rows) for rows in np.split(line, _changes(line_places))]
+            for line, line_places in pieces
             if len(line)
         ]
-        return Series(lines, [(time, _step(step)) for time, _, step, _ in bad.tolist()])
+        return Series(lines, [(row[_TIME], _step(row[_STEP])) for row in not_finite.tolist()])
+
+
+def _changes(column: _Floats) -> NDArray[np.intp]:
+    """Return the indexes at which a column differs from the row before."""
+    return np.flatnonzero(np.diff(column)) + 1
 
 
 def _step(step: float) -> int | None:
-    return int(step) if step == step else None
+    return None if math.isnan(step) else int(step)
 
 
-def _point(samples: _Column) -> Point:
-    order = np.argsort(samples[:, 1])
+def _point(samples: _Floats) -> Point:
+    order = np.argsort(samples[:, _VALUE])
     low, median, high = samples[order[[0, len(order) // 2, -1]]].tolist()
-    time, _, step, _ = high if high[1] - median[1] >= median[1] - low[1] else low
-    return Point(time, median[1], low[1], high[1], len(samples), _step(step))
+    is_high_farther = high[_VALUE] - median[_VALUE] >= median[_VALUE] - low[_VALUE]
+    farthest = high if is_high_farther else low
+    return Point(
+        epoch_s=farthest[_TIME],
+        median=median[_VALUE],
+        low=low[_VALUE],
+        high=high[_VALUE],
+        samples=len(samples),
+        step=_step(farthest[_STEP]),
+    )
 
 
 def read_series(
     run: Run, summary: Summary, progress: Callable[[int, int], object]
 ) -> tuple[Series, dict[str, Series]]:
-    """Each step's own time in seconds, and the loop's values by name, in the summary's period."""
-    accounts = next(iter(run.ranks.values())).accounts
-    steps = _Samples()
-    values: defaultdict[str, _Samples] = defaultdict(_Samples)
-    total, done = sum(t.state.next for t in {account.timeline for account in accounts}), 0
-    by_timeline = defaultdict(list)
-    for number, account in enumerate(accounts):
-        by_timeline[account.timeline].append((number, account))
+    """Return each step's self time in seconds, and the loop's values, in the summary's period."""
+    steps = Samples()
+    values: defaultdict[str, Samples] = defaultdict(Samples)
+    attempts_by_timeline = defaultdict(list)
+    for number, attempt in enumerate(run.leader_ledger.accounts):
+        attempts_by_timeline[attempt.timeline].append((number, attempt))
+    total = sum(timeline.state.next for timeline in attempts_by_timeline)
+    done = 0
     for process in run.processes:
-        waiting = by_timeline.get(process.timeline, [])[::-1]
-        if not waiting:
+        # The next attempt to begin is the last of the list.
+        to_come = attempts_by_timeline.get(process.timeline, [])[::-1]
+        if not to_come:
             continue
-        owns: Iterator[int] = iter(())
-        number = waiting[-1][0]
+        self_times_ns: Iterator[int] = iter(())
+        number = to_come[-1][0]
         for index, entry in enumerate(process.entries()):
-            time, step = entry.time_ns / 1e9, np.nan if entry.step is None else entry.step
+            epoch_s = entry.time_ns / 1e9
             if entry.event is Event.START_STEP:
-                while waiting and entry.time_ns >= waiting[-1][1].epoch_ns(
-                    waiting[-1][1].start.time
-                ):
-                    number, account = waiting.pop()
-                    owns = iter(process.timeline.owns(account.start.rows, account.end.rows))
+                while to_come:
+                    next_number, attempt = to_come[-1]
+                    if entry.time_ns < attempt.epoch_ns(attempt.start.time):
+                        break
+                    to_come.pop()
+                    number = next_number
+                    self_times_ns = iter(
+                        attempt.timeline.owns(attempt.start.rows, attempt.end.rows)
+                    )
                 # Only an attempt's last step can be unfinished.
-                if (own := next(owns, None)) is not None:
-                    steps.data.extend((time, own / 1e9, step, number))
+                self_ns = next(self_times_ns, None)
+                if self_ns is not None:
+                    steps.add(epoch_s, self_ns / 1e9, entry.step, number)
             for name, value in entry.values.items():
-                values[name].data.extend((time, value, step, number))
+                values[name].add(epoch_s, value, entry.step, number)
             done += 1 + len(entry.values)
-            if index % 4096 == 0:
+            if index % _ENTRIES_BETWEEN_PROGRESS == 0:
                 progress(done, total)
     period = (summary.start or 0.0, summary.end or 0.0)
     thinned = {name: samples.thinned(*period) for name, samples in values.items()}

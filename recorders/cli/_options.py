@@ -1,0 +1,83 @@
+"""What `report` and `compare` share: options for times and rates, and their kinds of output."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import time
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import click
+
+from recorders.analysis.timeline.settings import Rates
+from recorders.interchange.timestamps import parse_time
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_AGE_PART = r"(\d{1,9}(?:\.\d+)?) ?(min|[smhdw]) ?"
+_MAX_RATE = 1e30
+_RATE_HELP = {
+    "tokens_per_step": "Tokens in a step, over all ranks.",
+    "samples_per_step": "Samples in a step, over all ranks.",
+    "flops_per_step": "FLOPs in a step, over all ranks.",
+    "flops_per_token": "FLOPs for each token, in place of --flops-per-step.",
+    "peak_flops": "Peak FLOP/s of one accelerator, for MFU.",
+    "accelerators_per_rank": "Accelerators that each rank drives.",
+    "price_per_hour": "What the whole job costs an hour.",
+    "price_per_accelerator_hour": "What one accelerator costs an hour.",
+}
+
+
+def time_option(flag: str, help_text: str) -> Callable[[_Command], _Command]:
+    """Return a decorator for an option that takes a time or an age, and gives epoch seconds."""
+    return click.option(flag, metavar="TIME", callback=_parse_moment, help=help_text)
+
+
+def rate_options(function: _Command) -> _Command:
+    """Add an option for each field of `Rates`."""
+    for item in reversed(fields(Rates)):
+        flag = "--" + item.name.replace("_", "-")
+        help_text = _RATE_HELP.get(item.name)
+        option = click.option(flag, type=float, callback=_check_rate, metavar="N", help=help_text)
+        function = option(function)
+    return function
+
+
+def check_window(since: float | None, until: float | None, suffix: str = "") -> None:
+    """Refuse a window that ends before it begins. `suffix` ends the names of its two options."""
+    if since is not None and until is not None and since >= until:
+        raise click.UsageError(f"--since{suffix} must be before --until{suffix}.")
+
+
+def print_json(data: dict[str, Any]) -> None:
+    """Print one object of strict JSON."""
+    click.echo(json.dumps(data, indent=2, allow_nan=False))
+
+
+def _parse_moment(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> float | None:
+    if text is None:
+        return None
+    age = text.strip().lower().removesuffix(" ago")
+    if age == "now":
+        return time.time()
+    if re.fullmatch(f"(?:{_AGE_PART})+", age):
+        parts = re.findall(_AGE_PART, age)
+        return time.time() - sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
+    try:
+        return parse_time(text) / 1e9
+    except ValueError as error:
+        raise click.BadParameter(f"{text!r}: {error}. An age such as 24h works too.") from None
+
+
+def _check_rate(
+    context: click.Context, option: click.Parameter, value: float | None
+) -> float | None:
+    if value is not None and not (math.isfinite(value) and 0 <= value < _MAX_RATE):
+        raise click.BadParameter(f"{value} is not an amount. Give a number, zero or more.")
+    return value

@@ -1,0 +1,89 @@
+"""Many runs in the terminal: a row for each run, or for each group of runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from recorders._text import duration
+from recorders.analysis.groups import Group
+from recorders.analysis.top_loss import badput_by_size
+from recorders.report import formatting
+from recorders.report.formatting import money, percent
+from recorders.report.screen import Cell, Column, Screen
+from recorders.report.terminal import OUTCOME_STYLES
+from recorders.summary import Summary
+
+#: From this width on, a table has room for bars.
+_WIDE_SCREEN = 100
+
+
+def _largest_category(seconds: Mapping[str, float]) -> str:
+    return next((name for name, _ in badput_by_size(seconds)), "-")
+
+
+def print_runs(summaries: Sequence[Summary], console: Console) -> None:
+    """Print a table with one row for each run."""
+    screen = Screen(console)
+    columns = [
+        Column("Run", flexible=True),
+        Column("goodput", "right"),
+        Column(),
+        Column("elapsed", "right"),
+        Column("disruptions", "right"),
+        Column("outcome"),
+        Column("most lost to"),
+        Column("cost", "right"),
+    ]
+    rows: list[list[Cell]] = [
+        [
+            run.run,
+            Text(percent(run.goodput), "bold"),
+            screen.bar(run.goodput, 12, "green") if screen.width >= _WIDE_SCREEN else "",
+            duration(run.elapsed_seconds),
+            str(run.disruptions),
+            Text("stalled", "red")
+            if run.stalled
+            else Text(run.outcome, OUTCOME_STYLES[run.outcome]),
+            _largest_category(run.seconds),
+            money(sum(run.cost.values())) if run.cost else "",
+        ]
+        for run in summaries
+    ]
+    screen.show(screen.table(columns, rows) or [Text("No run has time in this period.")])
+
+
+def print_groups(key: str, groups: Sequence[Group], console: Console) -> None:
+    """Print a table with one row for each value of a metadata key."""
+    screen = Screen(console)
+    columns = [
+        Column(key, flexible=True),
+        Column("goodput", "right"),
+        Column("weighted", "right"),
+        Column(),
+        Column("runs", "right"),
+        Column("elapsed", "right"),
+        Column("accel. hours", "right"),
+        Column("most lost to"),
+        Column("cost", "right"),
+    ]
+    rows: list[list[Cell]] = []
+    for group in groups:
+        weighted = group.accelerator_goodput
+        rows.append(
+            [
+                Text("(not set)", "dim") if group.value is None else group.value,
+                Text(percent(group.goodput), "bold"),
+                Text("-" if weighted is None else percent(weighted), "bold"),
+                screen.bar(weighted or 0, 12, "green") if screen.width >= _WIDE_SCREEN else "",
+                str(len(group.runs)),
+                duration(group.elapsed_seconds),
+                formatting.amount(group.accelerator_hours),
+                _largest_category(group.seconds),
+                "" if group.cost is None else money(group.cost),
+            ]
+        )
+    legend = "(goodput: of elapsed time; weighted: of accelerator-hours)"
+    screen.show([*screen.table(columns, rows), *screen.sentence(Text(legend, "dim"))])
