@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from recorders import _moved
-from recorders.base import Recorder, Update
+from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import ConfigError, JournalError, RecordersError
 from recorders.events import Entry, Event
 from recorders.job.model import Job
@@ -12,6 +12,7 @@ from recorders.summary import Advice, Attempt, Finding, Incident, StepTimes, Sum
 
 if TYPE_CHECKING:
     from recorders import measurement
+    from recorders.backends.retry import DeliveryError, Message, Retrier
     from recorders.job.slurm.describe import describe
     from recorders.registry import register_recorder
     from recorders.runs.run import read_entries, summarize
@@ -20,14 +21,18 @@ __all__ = [
     "Advice",
     "Attempt",
     "ConfigError",
+    "DeliveryError",
+    "DoctorCheck",
     "Entry",
     "Event",
     "Finding",
     "Incident",
     "Job",
     "JournalError",
+    "Message",
     "Recorder",
     "RecordersError",
+    "Retrier",
     "StepTimes",
     "Summary",
     "Update",
@@ -41,6 +46,9 @@ __all__ = [
 
 # A trainer, a plugin and a notebook each need a different part, so each is imported when used.
 _HOMES = {
+    "DeliveryError": "recorders.backends.retry",
+    "Message": "recorders.backends.retry",
+    "Retrier": "recorders.backends.retry",
     "describe": "recorders.job.slurm.describe",
     "read_entries": "recorders.runs.run",
     "register_recorder": "recorders.registry",

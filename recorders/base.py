@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from recorders.events import Entry
 from recorders.job.model import Job
 from recorders.summary import Summary
+from recorders.summary.findings import Kind
 
 
 def _discard(name: str, amount: int) -> None:
@@ -32,6 +33,21 @@ class Update:
     count: Callable[[str, int], None] = field(default=_discard, repr=False, compare=False)
     #: `DIR/RUN`, which may be a URL. A recorder may keep files of its own in a directory inside it.
     run_dir: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorCheck:
+    """How `recorders doctor` tries a recorder. By default it exports a short made-up run."""
+
+    #: If set, nothing is exported and this module is only imported. It is for a recorder that
+    #: writes into something that the user has open.
+    import_only: str | None = None
+    #: If set, the run has a finding of this kind, for a recorder that sends nothing without one.
+    finding_kind: Kind | None = None
+    #: The directory that each option names. Each is checked, and the made-up run goes elsewhere.
+    directories: Mapping[str, str] = field(default_factory=dict)
+    #: The counters that fail the check. None: those with `error`, `fail` or `refused` in the name.
+    failure_counters: tuple[str, ...] | None = None
 
 
 class Recorder(abc.ABC):
@@ -58,5 +74,9 @@ class Recorder(abc.ABC):
         """Releases what `export` opened. Runs once, on the same thread."""
 
     def default_interval_seconds(self, job: Job) -> float:
-        """The time between exports when the config sets no `interval_seconds`."""
+        """Returns the time between exports if the config sets no `interval_seconds`."""
         return 10.0
+
+    def doctor_check(self) -> DoctorCheck:
+        """Returns how `recorders doctor` should try this recorder."""
+        return DoctorCheck()

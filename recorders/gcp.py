@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from recorders.backends.cloud_monitoring.limits import LOCATION, REQUESTS_PER_SECOND
 from recorders.backends.cloud_monitoring.overlay import check_overlay
 from recorders.backends.cloud_monitoring.series import Place
-from recorders.base import Recorder, Update
+from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import ConfigError
 from recorders.job.model import Job
 from recorders.registry import importing_sdk, register_recorder
@@ -77,7 +77,9 @@ class CloudMonitoringRecorder(Recorder):
             cluster_name=cluster_name or "",
             replica_id=replica_id or "0",
         )
-        self._workload, self._custom, self._all_ranks = workload, custom, all_ranks
+        self._workload = workload
+        self._custom = custom
+        self._all_ranks = all_ranks
         self._overlay = check_overlay(overlay)
         self._emulator = emulator
         self._started_ns = time.time_ns()
@@ -103,12 +105,15 @@ class CloudMonitoringRecorder(Recorder):
             self._writer.close()
 
     def default_interval_seconds(self, job: Job) -> float:
-        """10 s, or longer if the job would else use over half of a project's default quota."""
+        """Returns 10 s, or as long as keeps the job within half of a project's default quota."""
         requests = len(self._groups(True)) + len(self._groups(False)) * (job.world_size - 1)
         return max(10.0, math.ceil(requests / (REQUESTS_PER_SECOND / 2)))
 
+    def doctor_check(self) -> DoctorCheck:
+        return DoctorCheck(failure_counters=("refused_points", "unsent_points"))
+
     def _groups(self, leader: bool) -> list[str]:
-        """The groups of series that a process writes, most wanted first. Each is one request."""
+        """Returns the groups of series that a process writes, each a request, in that order."""
         wanted = {
             "workload": self._workload and leader,
             "heartbeat": self._workload,

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, get_args
 
 from recorders.job.model import Job
-from recorders.summary import Summary
+from recorders.summary import Outcome, Summary
+from recorders.summary.findings import FINDING_KINDS
 
 Labels = Mapping[str, str]
 _Readings = list[tuple[Labels, float | None]]
@@ -22,6 +24,8 @@ STEP_SECONDS_BOUNDS = (
     ),
     1000.0,
 )
+#: Each host that a finding names is one more series. Beyond this many, they share `other`.
+_MAX_CULPRIT_HOSTS = 50
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,19 @@ class Sample:
 
 def _by(label: str, values: Mapping[str, float]) -> _Readings:
     return [({label: key}, value) for key, value in values.items()]
+
+
+def _findings_by_cause(summary: Summary) -> _Readings:
+    hosts = Counter(finding.host or "unknown" for finding in summary.findings)
+    named = {host for host, _ in hosts.most_common(_MAX_CULPRIT_HOSTS)}
+    counts: Counter[tuple[str, str, str]] = Counter()
+    for finding in summary.findings:
+        host = finding.host or "unknown"
+        counts[finding.kind, finding.root_cause, host if host in named else "other"] += 1
+    return [
+        ({"kind": kind, "root_cause": root_cause, "culprit_host": host}, count)
+        for (kind, root_cause, host), count in counts.items()
+    ]
 
 
 def _throughput(name: str, unit: str, meaning: str) -> Metric:
@@ -113,12 +130,27 @@ CATALOGUE = (
         "findings",
         "{finding}",
         "run",
-        "Crashes, hangs and stragglers found so far.",
+        "Findings so far, such as crashes, hangs and stragglers.",
         lambda s: [
-            ({"kind": kind}, sum(f.kind == kind for f in s.findings))
-            for kind in ("crash", "hang", "straggler")
+            ({"kind": kind}, sum(f.kind == kind for f in s.findings)) for kind in FINDING_KINDS
         ],
         ("kind",),
+    ),
+    Metric(
+        "findings_by_cause",
+        "{finding}",
+        "run",
+        "The same findings, by root cause and by the host of the rank that caused each.",
+        _findings_by_cause,
+        ("kind", "root_cause", "culprit_host"),
+    ),
+    Metric(
+        "outcome",
+        "{flag}",
+        "run",
+        "1 for the run's present outcome, and 0 for the others.",
+        lambda s: [({"outcome": outcome}, s.outcome == outcome) for outcome in get_args(Outcome)],
+        ("outcome",),
     ),
     Metric(
         "heartbeat",
@@ -142,7 +174,7 @@ CATALOGUE = (
         "recent_step_seconds",
         "s",
         "process",
-        "The median own time of the last 50 steps.",
+        "The median self time of the last 50 steps.",
         lambda s: s.step_time.recent,
     ),
     Metric(
@@ -175,7 +207,7 @@ STEP_SECONDS = Metric(
     "step_seconds",
     "s",
     "process",
-    "A histogram of the own time of this process's steps.",
+    "A histogram of the self time of this process's steps.",
     lambda s: None,
 )
 
@@ -192,7 +224,7 @@ class StepHistogram:
         self._counts = [0] * (len(STEP_SECONDS_BOUNDS) + 1)
 
     def read(self, summary: Summary) -> list[int]:
-        """The steps in each bucket. They start again if the summary is of a new process."""
+        """Returns the steps in each bucket. They start again if the summary is of a new process."""
         times = summary.process_step_time
         counts = times.counts(STEP_SECONDS_BOUNDS, upper_inclusive=self._upper_inclusive)
         added = sum(counts) - sum(self._counts)

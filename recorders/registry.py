@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from recorders._moved import MOVED_MODULES
 from recorders._text import did_you_mean, printable
+from recorders._threads.private_random import isolate_sdk_random
 from recorders.base import Recorder
 from recorders.config.recorder_names import BUILT_IN, recorder_name
 from recorders.config.recorder_options import assign_options, mask
@@ -109,7 +110,8 @@ def create_recorders(config: Config) -> dict[str, Recorder]:
 
 def find_recorder(recorder_type: str) -> type[Recorder]:
     """Resolves `name`, `builtin:name` or `module:name`, importing what that takes."""
-    module, name = recorder_type.rpartition(":")[0].strip(), recorder_name(recorder_type)
+    module = recorder_type.rpartition(":")[0].strip()
+    name = recorder_name(recorder_type)
     if not re.fullmatch(r"(\w+(\.\w+)*)?", module) or not re.fullmatch(r"[\w-]+", name):
         raise _unknown(recorder_type, recorder_type)
     module = MOVED_MODULES.get(module, module)
@@ -150,8 +152,10 @@ def check_extra(name: str) -> None:
 def importing_sdk(name: str) -> Iterator[None]:
     """Goes around a built-in's imports on its own thread, and names the extra if one fails.
 
+    It also keeps the SDK off the global `random`, which is the trainer's.
     A mismatched protobuf, for one, makes an installed SDK raise `TypeError` at import.
     """
+    isolate_sdk_random()
     try:
         yield
     except Exception as error:

@@ -31,6 +31,21 @@ groups:
           summary: "{{ $labels.run }} went silent: {{ $labels.role }} rank {{ $labels.rank }} on {{ $labels.host }}"
           description: "Nothing for {{ $value | humanizeDuration }} from a process that was running. It was killed or frozen, or cannot be reached."
 
+      - alert: TrainingJobDied
+        # A leader reports its own failure, and `recorders watch` also one that was killed.
+        # The wait leaves time for an automatic restart, which ends the alert from any host.
+        expr: |
+          last_over_time(recorders_outcome{outcome=~"failed|killed"}[1h]) == 1
+          and on (run, role, rank, host)
+            time() - topk by (run, role, rank) (1, last_over_time(recorders_updated_timestamp_seconds[1h]))
+              < 3600
+        for: 3m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.run }} is dead: its last attempt's outcome is {{ $labels.outcome }}"
+          description: "It has not restarted. `recorders report` gives the cause and the host."
+
       - alert: TrainingGoodputLow
         # A run's first hour is left out: starting up weighs too much in it.
         expr: |

@@ -86,3 +86,34 @@ tests:
               summary: r has low goodput
               description: "Only 50% of the last hour was training. `recorders report` shows where the rest went."
       - {eval_time: 95m, alertname: TrainingGoodputLow}
+
+  - name: a dead job fires, and one that completed, was cancelled or restarted does not
+    interval: 1m
+    input_series:
+      - {series: 'recorders_updated_timestamp_seconds{run="watched",role="trainer",rank="0",host="a"}', values: 0+60x90}
+      - {series: 'recorders_outcome{run="watched",role="trainer",rank="0",host="a",outcome="killed"}', values: 0x4 1x85}
+      - {series: 'recorders_updated_timestamp_seconds{run="scraped",role="trainer",rank="0",host="a"}', values: 0+60x5 stale}
+      - {series: 'recorders_outcome{run="scraped",role="trainer",rank="0",host="a",outcome="failed"}', values: 0x4 1 stale}
+      - {series: 'recorders_updated_timestamp_seconds{run="done",role="trainer",rank="0",host="a"}', values: 0+60x90}
+      - {series: 'recorders_outcome{run="done",role="trainer",rank="0",host="a",outcome="completed"}', values: 1x90}
+      - {series: 'recorders_outcome{run="done",role="trainer",rank="0",host="a",outcome="failed"}', values: 0x90}
+      - {series: 'recorders_updated_timestamp_seconds{run="cancelled",role="trainer",rank="0",host="a"}', values: 0+60x90}
+      - {series: 'recorders_outcome{run="cancelled",role="trainer",rank="0",host="a",outcome="terminated"}', values: 1x90}
+      - {series: 'recorders_updated_timestamp_seconds{run="moved",role="trainer",rank="0",host="a"}', values: 0+60x4 300x85}
+      - {series: 'recorders_outcome{run="moved",role="trainer",rank="0",host="a",outcome="failed"}', values: 0x4 1x85}
+      - {series: 'recorders_updated_timestamp_seconds{run="moved",role="trainer",rank="0",host="b"}', values: _x7 420+60x83}
+    alert_rule_test:
+      - {eval_time: 7m, alertname: TrainingJobDied}
+      - eval_time: 9m
+        alertname: TrainingJobDied
+        exp_alerts:
+          - &killed
+            exp_labels: {severity: critical, run: watched, role: trainer, rank: "0", host: a, outcome: killed}
+            exp_annotations:
+              summary: "watched is dead: its last attempt's outcome is killed"
+              description: &restart "It has not restarted. `recorders report` gives the cause and the host."
+          - exp_labels: {severity: critical, run: scraped, role: trainer, rank: "0", host: a, outcome: failed}
+            exp_annotations:
+              summary: "scraped is dead: its last attempt's outcome is failed"
+              description: *restart
+      - {eval_time: 80m, alertname: TrainingJobDied, exp_alerts: [*killed]}

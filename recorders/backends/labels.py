@@ -17,13 +17,13 @@ _MAX_WARNINGS = 5
 
 
 def label_key(name: str) -> str:
-    """The name as `[a-z][a-z0-9_]*`, which Cloud Monitoring and Prometheus both accept."""
+    """Returns the name as `[a-z][a-z0-9_]*`, which Cloud Monitoring and Prometheus both accept."""
     key = re.sub(r"[^a-z0-9_]", "_", name.lower())
     return key if key[:1].isalpha() else f"x{key}"
 
 
 def label_value(value: Any, max_bytes: int = 1024) -> str:
-    """Text as it is and anything else as JSON, cut to whole characters of valid UTF-8."""
+    """Returns text as it is and anything else as JSON, cut to whole characters of UTF-8."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return text.encode(errors="backslashreplace")[:max_bytes].decode(errors="ignore")
 
@@ -36,7 +36,7 @@ def _flatten(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{key}", value
 
 
-class Names:
+class LabelNamer:
     """One namespace of a backend, such as its label keys. Two names never share a result.
 
     A name whose cleaned form is taken or reserved gets a suffix made from its own spelling. That
@@ -60,7 +60,7 @@ class Names:
         self._warnings = 0
 
     def get(self, name: str, update: Update) -> str:
-        """What the backend calls `name`: the same on every call."""
+        """Returns what the backend calls `name`: the same on every call."""
         if name not in self._given:
             wanted = given = label_value(self._clean(name), self._max_bytes)
             digest = zlib.crc32(name.encode(errors="backslashreplace"))
@@ -72,11 +72,12 @@ class Names:
                 rival = "is reserved" if owner is None else f"already stands for '{owner}'"
                 update.count("renamed_labels", 1)
                 self._warn(f"'{name}' is sent as '{given}', since '{wanted}' {rival}. Rename it.")
-            self._given[name], self._owners[given] = given, name
+            self._given[name] = given
+            self._owners[given] = name
         return self._given[name]
 
     def metadata(self, update: Update, *, limit: int, value_bytes: int = 1024) -> dict[str, str]:
-        """At most `limit` labels from the job's metadata. Nested keys are joined with dots.
+        """Returns up to `limit` labels from the job's metadata, nested keys joined with dots.
 
         The rest are logged, and counted once as `<recorder>.dropped_labels`.
         """

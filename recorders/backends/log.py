@@ -11,7 +11,7 @@ from recorders.job.model import Job
 from recorders.registry import register_recorder
 from recorders.summary import CUSTOM, Summary
 
-_MOST_VALUES = 6
+_MAX_VALUES = 6
 
 
 @register_recorder("log")
@@ -58,20 +58,20 @@ def _facts(summary: Summary, job: Job) -> list[str]:
         facts.append(f"step {summary.last_step}")
     if summary.step_time.recent is not None:
         facts.append(f"{duration(summary.step_time.recent)}/step")
-    facts += [f"{name} {value:.4g}" for name, value in list(summary.values.items())[:_MOST_VALUES]]
+    facts += [f"{name} {value:.4g}" for name, value in list(summary.values.items())[:_MAX_VALUES]]
     if rate := summary.throughput.get("tokens_per_second"):
         facts.append(f"{rate:,.0f} tokens/s")
     if job.leader and summary.whole_run and summary.last_step is not None:
         facts.append(_goodput(summary))
     if summary.whole_run and summary.disruptions:
-        facts.append(f"{summary.disruptions} disruption{'s' * (summary.disruptions > 1)}")
+        noun = "disruption" if summary.disruptions == 1 else "disruptions"
+        facts.append(f"{summary.disruptions} {noun}")
     return facts
 
 
 def _goodput(summary: Summary) -> str:
     text = f"goodput {summary.goodput:.1%} of {duration(summary.elapsed_seconds)}"
-    losses = [(seconds, name) for name, seconds in summary.seconds.items() if name != "productive"]
-    seconds, name = max(losses, default=(0.0, ""))
+    name, seconds = next(iter(summary.largest_losses()), ("", 0.0))
     if seconds > summary.elapsed_seconds / 100:
         text += f" (most lost: {name.removeprefix(CUSTOM)} {seconds / summary.elapsed_seconds:.1%})"
     return text

@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 from recorders import metrics
-from recorders.backends.labels import Names, label_value
-from recorders.base import Recorder, Update
+from recorders.backends.labels import LabelNamer, label_value
+from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import RecordersError
 from recorders.job.model import Job
 from recorders.registry import importing_sdk, register_recorder
@@ -39,8 +39,8 @@ class MlflowRecorder(Recorder):
         self._given_id = run_id
         self._tracking_uri = tracking_uri
         self._created_ms = int(time.time() * 1000)
-        self._metric_keys = Names("mlflow", _metric_key, max_bytes=_KEY_BYTES)
-        self._tag_keys = Names("mlflow", _key, max_bytes=_KEY_BYTES)
+        self._metric_keys = LabelNamer("mlflow", _metric_key, max_bytes=_KEY_BYTES)
+        self._tag_keys = LabelNamer("mlflow", _key, max_bytes=_KEY_BYTES)
         self._run_id: str | None = None
         self._client: Any = None
         self._tags: dict[str, str] = {}
@@ -68,6 +68,9 @@ class MlflowRecorder(Recorder):
                 "Call mlflow.start_run(), or set the option `run_id`."
             )
 
+    def doctor_check(self) -> DoctorCheck:
+        return DoctorCheck(import_only="mlflow")
+
     def _follow_run(self) -> None:
         """Stays with a run while it is open, and after that until another one is."""
         runs = [run for stack in _on_all_threads("_active_run_stack") for run in list(stack)]
@@ -78,7 +81,9 @@ class MlflowRecorder(Recorder):
         run_id = self._given_id or (open_ids[-1] if open_ids else os.environ.get("MLFLOW_RUN_ID"))
         run_id = run_id or self._ended_unseen()
         if run_id and run_id != self._run_id:
-            self._client, self._run_id, self._tags = self._connect(), run_id, {}
+            self._client = self._connect()
+            self._run_id = run_id
+            self._tags = {}
 
     def _ended_unseen(self) -> str | None:
         """A run that was opened and ended between two exports."""

@@ -13,11 +13,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from recorders import metrics
-from recorders.backends.labels import Names
-from recorders.base import Recorder, Update
+from recorders.analysis.timeline.step_rule import RELOADING_PHASES, classify_step
+from recorders.backends.labels import LabelNamer
+from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import ConfigError, RecordersError
 from recorders.events import Entry, Event
+from recorders.journal.stores.local import make_directories
+from recorders.journal.stores.locations import absolute_path, is_url
 from recorders.registry import importing_sdk, register_recorder
+from recorders.summary import CUSTOM
 
 __all__ = ["TensorBoardRecorder"]
 
@@ -37,14 +41,14 @@ class TensorBoardRecorder(Recorder):
     """
 
     def __init__(self, *, logdir: str | None = None) -> None:
-        if logdir and "://" in logdir:
+        if logdir and is_url(logdir):
             raise ConfigError(
                 "tensorboard.logdir is a URL. Use a local or mounted directory: "
                 "event files are appended to."
             )
         self._cwd = os.getcwd()
-        self._logdir = os.path.expanduser(logdir) if logdir else None
-        self._tags = Names("tensorboard", str, max_bytes=256)
+        self._logdir = absolute_path(logdir) if logdir else None
+        self._tags = LabelNamer("tensorboard", str, max_bytes=256)
         self._axis = _Axis()
         self._path: str | None = None
         self._has_entries = False
@@ -62,17 +66,22 @@ class TensorBoardRecorder(Recorder):
             self._append(directory, records)
         except OSError as error:
             # Readers stop at a torn record, so nothing more may follow it.
-            self._path, self._described = None, False
+            self._path = None
+            self._described = False
             raise RecordersError(
                 f"Cannot write to {directory}: {error.strerror}. "
                 "Set `logdir` to a writable directory."
             ) from error
         self._restarts = []
 
+    def doctor_check(self) -> DoctorCheck:
+        directories = {"logdir": self._logdir} if self._logdir else {}
+        return DoctorCheck(directories=directories, failure_counters=())
+
     def _directory(self, update: Update) -> str:
         # A directory of its own: a restart hides the later steps of every file beside it.
-        if self._logdir is None and update.run_dir and "://" not in update.run_dir:
-            return os.path.join(self._cwd, update.run_dir, "tensorboard")
+        if self._logdir is None and update.run_dir and not is_url(update.run_dir):
+            return os.path.join(absolute_path(update.run_dir), "tensorboard")
         run = re.sub(r"[/\x00]|^\.", "_", update.job.run)
         return os.path.join(self._cwd, self._logdir or "tensorboard", run)
 
@@ -80,8 +89,8 @@ class TensorBoardRecorder(Recorder):
         axis = self._axis
         for entry in update.entries:
             self._has_entries = True
-            if entry.event in (Event.START_JOB, Event.END_CHECKPOINT_RESTORE):
-                axis.restored = True
+            if entry.event is Event.START_JOB or _ends_reload(entry):
+                axis.reloaded = True
             elif entry.event is Event.START_STEP and axis.start_step(entry.step):
                 if axis.steps > 1:
                     yield from self._values(update)
@@ -97,11 +106,12 @@ class TensorBoardRecorder(Recorder):
             yield _scalars(when, position, {self._tags.get(f"value/{name}", update): value})
 
     def _from_summary(self, update: Update) -> Iterator[_Record]:
-        summary, axis = update.summary, self._axis
+        summary = update.summary
+        axis = self._axis
         when = summary.end or time.time()
         if not self._has_entries and summary.last_step is not None:
             # `watch` hands over summaries alone.
-            axis.restored = True
+            axis.reloaded = True
             if summary.last_step != axis.position and axis.start_step(summary.last_step):
                 yield _restart(when, axis.position)
         elif not axis.steps:
@@ -129,7 +139,7 @@ class TensorBoardRecorder(Recorder):
             from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped, unused-ignore]
 
         if self._path is None or not os.path.exists(self._path):
-            os.makedirs(directory, exist_ok=True)
+            make_directories(directory)
             self._path = _next_file(directory)
             records = [{"wall_time": time.time(), "file_version": "brain.Event:2"}, *records]
         messages = (event_pb2.Event(**record).SerializeToString() for record in records)
@@ -145,23 +155,24 @@ class _Axis:
         self.position = 0
         self.steps = 0
         #: Whether a step number that goes back now means that later steps were lost.
-        self.restored = False
+        self.reloaded = False
         self._offset = 0
         self._held: dict[str, deque[tuple[float, int | None, float]]] = {}
 
     def start_step(self, step: int | None) -> bool:
         """Moves to a step. Returns whether it replaces whatever was written from there on."""
         position = self.position + 1 if step is None else step + self._offset
-        went_back = self.steps > 0 and position <= self.position
-        if went_back and not self.restored:
-            went_back = False
-            if position < self.position:
-                # A counter that starts over loses no work, so the curve carries on.
-                self._offset += self.position + 1 - position
-                position = self.position + 1
-        self.position, self.restored = position, False
+        kind = "forward"
+        if self.steps:
+            kind = classify_step(position, self.position, reloaded=self.reloaded)
+        if kind == "reset":
+            # A counter that starts over loses no work, so the curve carries on.
+            self._offset += self.position + 1 - position
+            position = self.position + 1
+        self.position = position
+        self.reloaded = False
         self.steps += 1
-        return went_back or self.steps == 1
+        return kind == "rollback" or self.steps == 1
 
     def hold(self, entry: Entry) -> None:
         here = self.position if self.steps else None
@@ -172,12 +183,19 @@ class _Axis:
             self._held[name].append((entry.time, position, value))
 
     def release(self) -> Iterator[tuple[str, float, int, float]]:
-        """Name, time, position and value of what is held, evenly thinned, the last always kept."""
-        held, self._held = self._held, {}
+        """Yields name, time, position and value of what is held, thinned but with the last."""
+        held = self._held
+        self._held = {}
         for name, points in held.items():
             stride = -(-len(points) // _MAX_POINTS)
             for when, position, value in list(points)[(len(points) - 1) % stride :: stride]:
                 yield name, when, self.position if position is None else position, value
+
+
+def _ends_reload(entry: Entry) -> bool:
+    if not (entry.event.is_end and entry.event.span_kind == "phase"):
+        return False
+    return (entry.event.phase_name or f"{CUSTOM}{entry.name}") in RELOADING_PHASES
 
 
 def _restart(when: float, step: int) -> _Record:

@@ -14,8 +14,9 @@ from typing import Any
 
 from recorders import metrics
 from recorders._text import printable
-from recorders.backends.labels import Names, label_value
-from recorders.base import Recorder, Update
+from recorders._threads.private_random import isolate_sdk_random
+from recorders.backends.labels import LabelNamer, label_value
+from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import RecordersError
 from recorders.job.model import Job
 from recorders.registry import register_recorder
@@ -42,8 +43,8 @@ class WandbRecorder(Recorder):
     reads_entries = False
 
     def __init__(self) -> None:
-        self._keys = Names("wandb", str, max_bytes=200)
-        self._metadata_keys = Names("wandb", str, max_bytes=200)
+        self._keys = LabelNamer("wandb", str, max_bytes=200)
+        self._metadata_keys = LabelNamer("wandb", str, max_bytes=200)
         self._pid = os.getpid()
         self._run: Any = None
         self._open = False
@@ -79,6 +80,9 @@ class WandbRecorder(Recorder):
         self._open = False
         atexit.unregister(self._before_finish)
 
+    def doctor_check(self) -> DoctorCheck:
+        return DoctorCheck(import_only="wandb")
+
     def _readings(self, update: Update) -> dict[str, float | str]:
         readings: dict[str, float | str] = {
             "recorders/run": label_value(update.job.run),
@@ -86,12 +90,18 @@ class WandbRecorder(Recorder):
         }
         for key, text in self._metadata_keys.metadata(update, limit=_MAX_METADATA).items():
             readings[f"recorders/metadata/{key}"] = text
+        # W&B keeps a key that is no longer written, and later evidence can change a cause.
+        readings |= {key: 0.0 for key in self._written if "/findings_by_cause/" in key}
         for sample in metrics.samples(update.summary, update.job):
             readings[f"recorders/{self._keys.get(sample.path, update)}"] = sample.value
         return readings
 
     def _adopt(self, run: Any) -> None:
-        self._run, self._open, self._written, self._written_at = run, True, {}, -math.inf
+        isolate_sdk_random()
+        self._run = run
+        self._open = True
+        self._written = {}
+        self._written_at = -math.inf
         # Exit hooks run last first, so this one comes before W&B's, which ends the run.
         atexit.unregister(self._before_finish)
         atexit.register(self._before_finish)
@@ -106,7 +116,8 @@ class WandbRecorder(Recorder):
         changed = {key: value for key, value in newest.items() if self._written.get(key) != value}
         if self._open and changed:
             self._run.summary.update(changed)
-            self._written, self._written_at = newest, time.monotonic()
+            self._written = newest
+            self._written_at = time.monotonic()
 
     def _before_finish(self) -> None:
         """Runs on the user's thread, as the run is about to end. It never raises."""

@@ -20,7 +20,8 @@ _MAX_AGE_SECONDS = 24 * 3600
 _MAX_BUCKETS = 200
 _MAX_DESCRIPTORS = 10_000
 _USER_TYPE = re.compile(r"(custom|workload)\.googleapis\.com(/[A-Za-z0-9][\w.:]*)+", re.ASCII)
-_GAUGE, _CUMULATIVE = MetricDescriptor.GAUGE, MetricDescriptor.CUMULATIVE
+_GAUGE = MetricDescriptor.GAUGE
+_CUMULATIVE = MetricDescriptor.CUMULATIVE
 _RESOURCES = {
     **limits.CUSTOM_RESOURCES,
     limits.WORKLOAD: ("location", "workload_id", "replica_id"),
@@ -117,7 +118,8 @@ class Store:
 
     def add(self, project: str, message: Any, now_ns: int, seen: set[object]) -> None:
         """Stores one `TimeSeries`, or raises `Refusal`. `seen` is shared within a request."""
-        labels, resource = dict(message.metric.labels), dict(message.resource.labels)
+        labels = dict(message.metric.labels)
+        resource = dict(message.resource.labels)
         _require(
             resource.pop("project_id", project) == project,
             "The resource's project_id differs from the project of the request.",
@@ -149,7 +151,8 @@ class Store:
 
     def _describe(self, project: str, message: Any) -> _Descriptor:
         """The metric's descriptor, as it will be once the series is stored."""
-        name, keys = message.metric.type, frozenset(message.metric.labels)
+        name = message.metric.type
+        keys = frozenset(message.metric.labels)
         value_type = (message.points[0].value.WhichOneof("value") or "").upper()
         value_type = value_type.removesuffix("_VALUE")
         _require(value_type, "The point has no value.")
@@ -176,7 +179,8 @@ class Store:
         return known
 
     def _describe_custom(self, project: str, message: Any, value_type: str) -> _Descriptor:
-        name, kind = message.metric.type, message.metric_kind or _GAUGE
+        name = message.metric.type
+        kind = message.metric_kind or _GAUGE
         if re.match(r"(?!custom\.|workload\.)\w+\.googleapis\.com/", name):
             raise Refusal("The metric may not be written.", grpc.StatusCode.PERMISSION_DENIED)
         _require(len(name) <= 200 and _USER_TYPE.fullmatch(name), "The metric type is invalid.")

@@ -226,10 +226,12 @@ def _field(series: StoredSeries, part: str, path: str) -> str | None:
 
 
 def _fill(message: Any, series: StoredSeries, points: list[StoredPoint]) -> None:
-    message.metric.type, message.resource.type = series.type, series.resource_type
+    message.metric.type = series.type
+    message.resource.type = series.resource_type
     message.metric.labels.update(series.labels)
     message.resource.labels.update({**series.resource, "project_id": series.project})
-    message.metric_kind, message.value_type = series.kind, series.value_type
+    message.metric_kind = series.kind
+    message.value_type = series.value_type
     for point in reversed(points):
         added = message.points.add(value={f"{series.value_type.lower()}_value": point.value})
         added.interval.start_time.FromNanoseconds(point.start_ns)

@@ -25,10 +25,11 @@ from recorders.events import Entry, Event
 from recorders.job.model import Job
 from recorders.registry import create_recorders
 from recorders.summary import Finding, Summary
-from recorders.testing.sample_updates import sample_updates, start_trial
+from recorders.testing.sample_updates import failed_updates, sample_updates, start_trial
 
 _AWKWARD = 'a "b"\n<c> \x1b[31m\\ é'
 _Make = Callable[[], Recorder]
+_Flap = Callable[[], Callable[[], object]]
 
 
 class RecorderConformance:
@@ -66,6 +67,15 @@ class RecorderConformance:
         """A leader with a run of its own, in an empty working directory."""
         monkeypatch.chdir(tmp_path)
         return Job(run=f"conformance-{uuid.uuid4().hex[:8]}", host="host-0", pid=os.getpid())
+
+    @pytest.fixture
+    def flap_backend(self) -> _Flap | None:
+        """Override it to test retrying. Without it, the backend stays healthy throughout.
+
+        It is a function that makes the backend refuse its next request with a temporary error, and
+        returns another that says whether the news of a failed run has arrived since.
+        """
+        return None
 
     def _run(self, recorder: Recorder, updates: Iterable[Update]) -> None:
         start_trial(recorder, updates, self.deadline_seconds)()
@@ -137,6 +147,28 @@ class RecorderConformance:
         failed = replace(last, entries=entries, summary=replace(last.summary, outcome="failed"))
         self._run(make_recorder(), [stalled, failed])
 
+    def test_a_run_with_incidents_and_every_kind_of_finding(
+        self, make_recorder: _Make, sample_job: Job
+    ) -> None:
+        self._run(make_recorder(), failed_updates(sample_job, text=_AWKWARD))
+
+    def test_the_last_update_survives_a_flapping_backend(
+        self, make_recorder: _Make, sample_job: Job, flap_backend: _Flap | None
+    ) -> None:
+        def updates() -> Iterator[Update]:
+            first, last = failed_updates(sample_job)
+            yield first
+            if flap_backend:
+                checks.append(flap_backend())
+            yield last
+
+        checks: list[Callable[[], object]] = []
+        state = random.getstate()
+        self._run(make_recorder(), updates())
+        assert all(has_arrived() for has_arrived in checks), "The last update was lost."
+        if flap_backend:
+            assert random.getstate() == state, "Retrying drew from the global random."
+
     def test_a_second_life_in_one_process(self, make_recorder: _Make, sample_job: Job) -> None:
         for run in (sample_job.run, f"{sample_job.run}-again"):
             self._run(make_recorder(), sample_updates(replace(sample_job, run=run)))
@@ -156,7 +188,8 @@ class RecorderConformance:
         def lingering() -> list[str]:
             return [t.name for t in threading.enumerate() if not t.daemon and t not in threads]
 
-        before, threads = state(), threading.enumerate()
+        before = state()
+        threads = threading.enumerate()
         capfd.readouterr()
         recorder = make_recorder()
         updates = list(sample_updates(sample_job, values={"loss": 1.0}))

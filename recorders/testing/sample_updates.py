@@ -11,13 +11,14 @@ from recorders._threads.deadline import start_with_deadline
 from recorders.base import Recorder, Update
 from recorders.events import Entry, Event
 from recorders.job.model import Job
-from recorders.summary import CATEGORIES, Attempt, Outcome, StepTimes, Summary
+from recorders.summary import CATEGORIES, Attempt, Finding, Incident, Outcome, StepTimes, Summary
+from recorders.summary.findings import FINDING_KINDS
 
 
 def sample_updates(
     job: Job, *, values: Mapping[str, float] | None = None, phase: str = "trial", **changes: Any
 ) -> Iterator[Update]:
-    """The two updates of a run that has just taken 3 s: a phase of 1 s, then a step of 2 s.
+    """Yields the two updates of a run that took 3 s: a phase of 1 s, then a step of 2 s.
 
     `changes` are made to both summaries. The second update is final, and has no deadline yet.
     """
@@ -63,6 +64,42 @@ def sample_updates(
     )
     yield Update(entries, summary("running"), job)
     yield Update((entry(Event.END_JOB, 3),), summary("completed"), job, final=True)
+
+
+def failed_updates(job: Job, *, text: str = "A test.") -> Iterator[Update]:
+    """Yields the two updates of a run that then fails, with incidents and every kind of finding."""
+    first, last = sample_updates(job)
+    end = last.entries[0]
+    findings = tuple(
+        Finding(
+            kind,
+            id=f"{job.run}-{kind}",
+            message=text,
+            rank=job.rank,
+            host=job.host,
+            time=end.time,
+            root_cause="gpu_hardware",
+            evidence=(text,),
+            action="exclude_host",
+        )
+        for kind in FINDING_KINDS
+    )
+    incidents = (
+        Incident(kind="stall", time=end.time - 1, attempt=0, step=None, cause=text, seconds=1.0),
+        Incident(kind="restart", time=end.time, attempt=0, step=1, cause=text),
+    )
+    summary = replace(
+        last.summary,
+        outcome="failed",
+        attempts=(replace(last.summary.attempts[0], outcome="failed", reason=text),),
+        disruptions=1,
+        incidents=incidents,
+        findings=findings,
+    )
+    details = {"type": "RuntimeError", "message": text, "fatal": True}
+    failure = replace(end, event=Event.FAILURE, details=details)
+    yield first
+    yield replace(last, entries=(failure, end), summary=summary)
 
 
 def start_trial(

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -12,6 +13,14 @@ def _no_backend_of_this_machine(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("OTEL_", "MLFLOW_TRACKING", "MLFLOW_RUN", "MLFLOW_EXPERIMENT")):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def own_notes(tmp_path_factory, monkeypatch):
+    """Gives the test its own temporary directory, where recorders keep their notes."""
+    path = str(tmp_path_factory.mktemp("tmp"))
+    monkeypatch.setenv("TMPDIR", path)
+    monkeypatch.setattr(tempfile, "tempdir", path)
 
 
 @pytest.fixture

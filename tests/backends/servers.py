@@ -5,8 +5,10 @@ import gzip
 import http.server
 import importlib.util
 import json
+import select
 import shutil
 import socket
+import socketserver
 import subprocess
 import threading
 import urllib.parse
@@ -87,6 +89,7 @@ class Inbox(http.server.ThreadingHTTPServer):
         self.requests = []
         self.status = lambda path: 200
         self.answer = b""
+        self.retry_after = None
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *error):
@@ -131,6 +134,8 @@ class _InboxHandler(http.server.BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("content-type", "application/x-protobuf")
         self.send_header("content-length", str(len(self.server.answer)))
+        if self.server.retry_after:
+            self.send_header("retry-after", self.server.retry_after)
         self.send_header("location", "/elsewhere")
         self.end_headers()
         self.wfile.write(self.server.answer)
@@ -156,6 +161,30 @@ def collector():
         inbox.endpoints = {"grpc": f"http://127.0.0.1:{grpc}", "http": f"http://127.0.0.1:{http}"}
         with running(command, grpc, http):
             yield inbox
+
+
+@contextlib.contextmanager
+def tls_proxy(context, url):
+    """Ends TLS in front of a plain server, as an ingress does. Yields its own URL."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with (
+                contextlib.suppress(OSError),
+                context.wrap_socket(self.request, server_side=True) as client,
+                socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(url).port)) as server,
+            ):
+                while True:
+                    source = select.select([client, server], [], [])[0][0]
+                    if not (data := source.recv(1 << 16)):
+                        return
+                    (server if source is client else client).sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"https://127.0.0.1:{proxy.server_address[1]}"
+        proxy.shutdown()
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recorders import Update, metrics
-from recorders.backends.labels import Names, label_value
+from recorders import Finding, Update, metrics
+from recorders.backends.labels import LabelNamer, label_value
 from tests.backends.updates import JOB, step_times, summary
 from tests.support import ROOT
 
@@ -18,7 +18,7 @@ def labels(metadata, limit=30, **options):
     update = Update(
         (), summary(), replace(JOB, metadata=metadata), count=lambda *a: counts.append(a)
     )
-    names = Names("mine", **options)
+    names = LabelNamer("mine", **options)
     first = names.metadata(update, limit=limit)
     assert names.metadata(update, limit=limit) == first
     return first, counts
@@ -87,3 +87,21 @@ def test_any_keys_become_distinct_valid_labels(keys):
 def test_values_are_cut_at_whole_characters():
     assert label_value("é" * 9, 5) == "éé"
     assert label_value("\ud800") == "\\ud800"
+
+
+def readings(name, **fields):
+    found = metrics.samples(summary(**fields), JOB)
+    return {tuple(s.labels.values()): s.value for s in found if s.metric.name == name}
+
+
+def test_exactly_one_outcome_is_set():
+    outcomes = readings("outcome", outcome="killed")
+    assert (outcomes[("killed",)], sum(outcomes.values()), len(outcomes)) == (1, 1, 5)
+
+
+def test_findings_are_counted_by_cause_and_culprit_with_a_bounded_number_of_hosts():
+    bad = Finding("crash", "c", "", host="bad", root_cause="gpu_hardware")
+    others = [Finding("hang", "h", "", host=f"n{n}") for n in range(200)]
+    found = readings("findings_by_cause", findings=(*others, bad, bad))
+    assert found["crash", "gpu_hardware", "bad"] == 2
+    assert (len(found), sum(found.values())) == (51, 202)

@@ -190,6 +190,23 @@ def test_mutual_tls_over_http(certificate):
     assert inbox.gauge("goodput_ratio") == [0.75]
 
 
+def test_a_real_collector_behind_mutual_tls_is_reached_only_if_trusted(
+    certificate, protocol, monkeypatch
+):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate[0])
+    context.load_cert_chain(*certificate)
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    with servers.collector() as inbox, servers.tls_proxy(context, inbox.endpoints[protocol]) as url:
+        with Feeder(OtelRecorder(endpoint=url, protocol=protocol)) as feed:
+            feed(SAVE, final=True)
+        eventually(lambda: inbox.gauge("goodput_ratio") and inbox.spans("checkpoint_save"))
+        monkeypatch.delenv("OTEL_EXPORTER_OTLP_CERTIFICATE")
+        untrusting = Feeder(OtelRecorder(endpoint=url, protocol=protocol))
+        with untrusting, pytest.raises(RecordersError, match=r"(?i)certificate|handshake"):
+            untrusting(SAVE)
+
+
 def test_mutual_tls_and_headers_over_grpc(certificate):
     def refuse(request, context):
         token = dict(context.invocation_metadata())["authorization"]

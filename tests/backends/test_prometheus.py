@@ -13,7 +13,7 @@ import prometheus_client
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from recorders import ConfigError, RecordersError
+from recorders import ConfigError, Finding, RecordersError
 from recorders.backends.prometheus import PrometheusRecorder
 from recorders.testing import RecorderConformance
 from tests.backends import servers
@@ -210,3 +210,36 @@ def test_the_alert_rules_pass_their_unit_tests():
     directory = ROOT / "dashboards" / "prometheus"
     result = subprocess.run(command, cwd=directory, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def pushed_names(inbox, job):
+    recorder = PrometheusRecorder(pushgateway=inbox.url)
+    Feeder(recorder, job)()
+    families = text_string_to_metric_families(inbox.requests[-1][2].decode())
+    return {family.name for family in families}, recorder.default_interval_seconds(job)
+
+
+def test_other_ranks_of_a_large_job_push_only_what_the_alerts_need(inbox, caplog):
+    names, interval = pushed_names(inbox, replace(JOB, rank=1, leader=False, world_size=512))
+    needed = ("heartbeat", "stalled", "step", "updated_timestamp_seconds")
+    assert (names, interval) == ({f"recorders_{name}" for name in needed}, 60)
+    for job in (replace(JOB, rank=1, leader=False, world_size=8), replace(JOB, world_size=512)):
+        names, interval = pushed_names(inbox, job)
+        assert "recorders_step_seconds" in names and interval == 10
+    [warning] = caplog.messages
+    assert "recorders watch" in warning
+
+
+def test_the_last_push_is_retried(inbox):
+    statuses = [503]
+    inbox.status = lambda path: statuses.pop() if statuses else 200
+    Feeder(PrometheusRecorder(pushgateway=inbox.url))(final=True, outcome="failed")
+    assert len(inbox.requests) == 1
+
+
+def test_findings_by_cause_are_on_the_culprits_host(inbox):
+    findings = (Finding("crash", "c", "", host="bad"),)
+    Feeder(PrometheusRecorder(pushgateway=inbox.url))(findings=findings)
+    families = text_string_to_metric_families(inbox.requests[0][2].decode())
+    [[sample]] = (f.samples for f in families if f.name == "recorders_findings_by_cause")
+    assert (sample.labels["host"], sample.labels["culprit_host"]) == ("bad", "bad")

@@ -143,3 +143,9 @@ def test_tensorflow_is_not_imported_where_it_is_installed(tmp_path):
 def test_a_url_is_refused():
     with pytest.raises(ConfigError, match="mounted"):
         TensorBoardRecorder(logdir="gs://bucket/logs")
+
+
+def test_an_elastic_retry_with_no_restore_replaces_the_steps_that_it_redoes():
+    retry = [entry(5, "START_ACCELERATOR_INIT"), entry(6, "END_ACCELERATOR_INIT")]
+    start()([*steps([1, 2, 3], loss=1.0), *retry, *steps([2, 3], start=7, loss=2.0)])
+    assert read("value/loss") == [(1, 1.0), (2, 2.0), (3, 2.0)]

@@ -1,6 +1,7 @@
 import json
 import os
 import threading
+import time
 import traceback
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,8 @@ from recorders.backends.webhook import WebhookRecorder
 from recorders.summary import Attempt, Finding
 from recorders.testing import RecorderConformance
 from tests.support import cli, eventually, python
+
+pytestmark = pytest.mark.usefixtures("own_notes")
 
 SECRET = "T0-hunter2"
 LEADER = Job("llama")
@@ -59,6 +62,14 @@ class TestConformance(RecorderConformance):
     def recorder_spec(self, server):
         return {"url": server.url}
 
+    @pytest.fixture
+    def flap_backend(self, server):
+        def flap():
+            server.statuses.append(503)
+            return lambda: "crash" in [post["finding"]["kind"] for post in server.posts]
+
+        return flap
+
 
 def test_a_finding_is_posted_once_while_its_message_changes(server):
     recorder = WebhookRecorder(url=server.url)
@@ -104,7 +115,7 @@ def test_one_rejected_message_does_not_hold_up_the_rest(server):
     server.statuses.append(400)
     with pytest.raises(RecordersError, match="400"):
         WebhookRecorder(url=server.url).export(update(HANG, CRASH))
-    assert server.ids() == ["c1"]
+    assert server.ids() == ["h1"]
 
 
 def test_the_next_process_posts_only_what_did_not_arrive(server, tmp_path):
@@ -114,18 +125,18 @@ def test_the_next_process_posts_only_what_did_not_arrive(server, tmp_path):
         WebhookRecorder(url=server.url).export(both)
     for _ in range(2):
         WebhookRecorder(url=server.url).export(both)
-    assert server.ids() == ["h1", "c1"]
+    assert server.ids() == ["c1", "h1"]
 
 
 def test_a_stalled_run_directory_does_not_silence_the_alarm(server, monkeypatch):
     exists = os.path.exists
 
     def stalled(path):
-        return server.done.wait() if str(path).startswith("stalled/") else exists(path)
+        return server.done.wait() if "/stalled/" in str(path) else exists(path)
 
     monkeypatch.setattr(os.path, "exists", stalled)
     WebhookRecorder(url=server.url).export(update(HANG, CRASH, run_dir="stalled"))
-    assert server.ids() == ["h1", "c1"]
+    assert server.ids() == ["c1", "h1"]
 
 
 @pytest.mark.parametrize(("outcome", "posted"), [("killed", ["c2"]), ("failed", [])])
@@ -144,7 +155,7 @@ def test_a_hundred_ranks_failing_together_do_not_flood_the_channel(server, run_d
         finding = replace(CRASH, id=str(rank))
         WebhookRecorder(url=server.url).export(update(finding, job=job, run_dir=run_dir))
     assert "0" in server.ids()
-    assert len(server.ids()) in range(9, 18)  # The loop may straddle two spells.
+    assert len(server.ids()) in range(9, 18)  # The loop may straddle two periods.
 
 
 @pytest.mark.parametrize(
@@ -184,3 +195,59 @@ def test_doctor_posts_one_test_message_and_masks_the_url(server):
     [post] = server.posts
     assert "This is a test" in post["text"]
     assert SECRET not in result.stdout + result.stderr
+
+
+def test_only_the_chosen_kinds_are_posted(server):
+    WebhookRecorder(url=server.url, kinds=("hang",)).export(update(HANG, CRASH))
+    assert server.ids() == ["h1"]
+
+
+def test_a_post_carries_metadata_cause_and_action(server):
+    job = Job("llama", metadata={"team": "<!here>", "model": {"size": 7}})
+    crash = replace(CRASH, root_cause="gpu_hardware", action="exclude_host")
+    WebhookRecorder(url=server.url).export(update(crash, job=job))
+    [post] = server.posts
+    assert post["metadata"] == {"model.size": "7", "team": "<!here>"}
+    assert post["finding"].items() >= {("root_cause", "gpu_hardware"), ("action", "exclude_host")}
+    assert post["text"].splitlines()[1:] == [
+        "Cause: a hardware fault in an accelerator.",
+        "Restart the job without this host, and have the host checked.",
+        "model.size=7, team=&lt;!here&gt;",
+    ]
+
+
+def test_a_storm_is_five_posts_and_a_digest_with_the_gravest_first(server, tmp_path):
+    hangs = [replace(HANG, id=f"h{n}", time=n) for n in range(100)]
+    for _ in range(2):
+        WebhookRecorder(url=server.url).export(update(*hangs, CRASH, run_dir=str(tmp_path)))
+    assert server.ids() == ["c1", "h99", "h98", "h97", "h96", "h95"]
+    assert server.posts[-1]["text"].startswith("llama: 96 more findings (hang: 96).")
+
+
+def test_a_storm_over_many_exports_is_held_back_and_flushed_at_the_end(server):
+    recorder = WebhookRecorder(url=server.url)
+    for n in range(30):
+        recorder.export(update(replace(HANG, id=f"h{n}")))
+    assert len(server.posts) == 6
+    recorder.export(replace(update(CRASH), final=True))
+    assert (server.ids()[-1], sum(post["count"] for post in server.posts)) == ("c1", 31)
+
+
+def test_old_findings_are_not_news_unless_ongoing_or_a_death_that_nobody_saw(server):
+    now = time.time()
+    attempts = [Attempt(0, 100, 0, 1, "killed"), Attempt(now - 5, now, 0, 1, "running")]
+    findings = [
+        replace(HANG, id="old", time=10, seconds=60),
+        replace(HANG, id="ongoing", time=10, ongoing=True),
+        replace(CRASH, id="unseen", time=100),
+    ]
+    WebhookRecorder(url=server.url).export(update(*findings, run_dir=".", attempts=attempts))
+    assert sorted(server.ids()) == ["ongoing", "unseen"]
+
+
+@pytest.mark.parametrize("run_dir", ["read-only", "s3://b/r"])
+def test_a_watcher_that_cannot_write_to_the_run_posts_once(server, run_dir):
+    Path("read-only").touch()  # Even root can make no directory in a file.
+    for _ in range(3):
+        WebhookRecorder(url=server.url).export(update(CRASH, run_dir=run_dir))
+    assert server.ids() == ["c1"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from recorders import Recorder, register_recorder
+from recorders import DoctorCheck, Recorder, register_recorder
 from recorders.cli import main
 from recorders.config.recorder_names import BUILT_IN
 from recorders.testing import CapturingRecorder
@@ -121,3 +121,30 @@ def test_list_shows_every_built_in_with_its_options_even_without_its_extra(monke
     assert "url Where to post. It is treated as a secret. [text; required]" in text
     assert 'pip install ".[prometheus]"' in text
     assert "pushgateway" in text
+
+
+def test_a_file_url_is_checked_as_a_directory(tmp_path):
+    status, output = run("doctor", f"--dir=file://{tmp_path}/runs")
+    assert status == 0 and "can be written" in output
+
+
+@register_recorder("particular")
+class Particular(Recorder):
+    def __init__(self, *, counter: str, folder: str):
+        self.counter = counter
+        self.folder = folder
+
+    def export(self, update):
+        Path(self.folder, "written").touch()
+        update.count(self.counter, 1)
+
+    def doctor_check(self):
+        return DoctorCheck(directories={"folder": self.folder}, failure_counters=("late",))
+
+
+@pytest.mark.parametrize(("counter", "status"), [("late", 1), ("failovers", 0)])
+def test_a_recorder_describes_its_own_check(counter, status):
+    options = [f"--recorder-spec=counter={counter}", "--recorder-spec=folder=."]
+    found, output = run("doctor", "--recorder-type=particular", *options)
+    assert found == status and "ok folder:" in output
+    assert not Path("written").exists()

@@ -1,6 +1,8 @@
 """Identity in real processes: no launcher, torchrun, MPICH, Ray and jax.distributed."""
 
+import importlib.util
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -98,3 +100,50 @@ def test_mpich_ranks_share_a_run_and_another_command_does_not():
         assert (job["launchers"], job["world_size"]) == (["mpich"], 3)
         places.setdefault(job["run"], set()).add((job["rank"], job["local_rank"]))
     assert list(places.values()) == [{(0, 0), (1, 1), (2, 0)}] * 2
+
+
+RAY_JOB = f"""
+import pathlib, ray
+
+ray.init(
+    address="local", num_cpus=1, include_dashboard=False, object_store_memory=80 << 20,
+    _node_ip_address="127.0.0.1",
+)
+
+@ray.remote
+def train():
+    exec({WHO!r}, {{}})
+
+ray.get(train.remote())
+exec({WHO!r}, {{}})
+ray.shutdown()
+counters = pathlib.Path("/proc/net/snmp").read_text().splitlines()
+names, values = map(str.split, counters[:2])
+assert dict(zip(names, values))["OutNoRoutes"] == "0", "Ray tried to leave this machine."
+"""
+
+
+@pytest.mark.slow
+def test_a_ray_job_is_one_run_and_the_same_job_id_on_another_cluster_is_another():
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("Ray is not installed")
+    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
+        pytest.skip("needs a network namespace")
+    # Without this file Ray asks the clouds' metadata addresses, even with usage statistics off.
+    Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    Path("train.py").write_text(RAY_JOB)
+    environ = {
+        **os.environ,
+        "HOME": os.getcwd(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Use loopback, and look for no other address.
+    }
+    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    for _ in range(2):
+        subprocess.run(
+            [*isolated, sys.executable, "train.py"], env=environ, check=True, timeout=600
+        )
+    found = jobs()
+    assert {job["job_id"] for job in found} == {"ray://01000000"}
+    runs = [job["run"] for job in found]
+    assert sorted(map(runs.count, set(runs))) == [2, 2]

@@ -241,6 +241,14 @@ def test_the_report_says_what_ended_each_attempt(slurm):
 
     attempts = slurm.report(job)["attempts"]
     assert [attempt["reason"] for attempt in attempts] == ["preempted", "node failure", None]
+    script = f"""
+from recorders import Job
+from recorders.job.slurm.lookup import queue_period
+job = Job("r", host="n3", job_id="slurm://{job}", variables={{"SLURM_RESTART_COUNT": "2"}})
+print(*queue_period(job, {attempts[2]["start"]}, {attempts[2]["end"]}))
+"""
+    eligible, started = map(float, slurm(sys.executable, "-c", script).split())
+    assert attempts[1]["start"] - 1 <= eligible <= started <= attempts[2]["start"]
 
 
 def test_the_report_names_a_host_that_never_reported(slurm, monkeypatch):

@@ -308,6 +308,16 @@ def test_a_requeued_allocation_keeps_its_times_hosts_and_reason(slurm, state):
     assert lookup.expected_hosts(rank()) == ("n1", "n2")
 
 
+def test_the_queue_period_is_that_of_the_attempts_own_allocation(slurm):
+    first = accounted(state="PREEMPTED", time={"eligible": 900, "start": 1000, "end": 1100})
+    second = accounted(time={"eligible": 1220, "start": 1500, "end": 2000})
+    unknown_start = accounted(time={"eligible": 2100, "start": None, "end": 3000})
+    slurm([], [first, second, unknown_start])
+    attempts = [(1001, 1099), (1501, 1999), (2500, 2999)]
+    periods = [lookup.queue_period(rank(n), *times) for n, times in enumerate(attempts)]
+    assert periods == [(900, 1000), (1220, 1500), None]
+
+
 def test_an_allocation_whose_start_accounting_missed_still_has_its_end(slurm):
     slurm([], [accounted(state="PREEMPTED", time={"start": None, "eligible": 990, "end": 1002})])
     assert lookup.end_reason(rank(), 1001, 1002) == "preempted"

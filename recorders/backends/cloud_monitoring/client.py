@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import google.auth
@@ -25,6 +24,9 @@ from google.cloud.monitoring_v3.services.metric_service.transports import (
 from recorders._text import printable
 from recorders.backends.cloud_monitoring.limits import MAX_SERIES_PER_REQUEST
 from recorders.backends.cloud_monitoring.series import Batch, Distribution
+from recorders.backends.grpc_errors import retry_delay_seconds, was_answered
+from recorders.backends.grpc_limits import require_room_for_grpc
+from recorders.backends.retry import DeliveryError
 from recorders.errors import RecordersError
 from recorders.metrics import STEP_SECONDS_BOUNDS
 
@@ -38,29 +40,36 @@ _CHANNEL_OPTIONS = (
 )
 _Code = grpc.StatusCode
 _UNREACHABLE = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED)
-_CROWDED = re.compile(r"unrecognized metric label|(over \d+|too many) labels", re.IGNORECASE)
+_TRANSIENT = (*_UNREACHABLE, _Code.INTERNAL, _Code.ABORTED)
+_TOO_MANY_LABELS = re.compile(
+    r"unrecognized metric label|(over \d+|too many) labels", re.IGNORECASE
+)
 _LOGIN = (
     "Run `gcloud auth application-default login`, set GOOGLE_APPLICATION_CREDENTIALS to a key "
     "file, or give the VM or pod a service account."
 )
 
 
-@dataclass(frozen=True)
-class Failure:
-    """Why a request was not stored in full."""
+class WriteError(DeliveryError):
+    """A request was not stored in full.
 
-    message: str
-    points: int
-    #: True if the service judged the points. False if it did not get that far.
-    refused: bool = True
-    #: True if sending the same request again may work.
-    transient: bool = False
-    #: True if the message says that a metric has no room for more label keys.
-    crowded: bool = False
+    Args:
+        message: The cause and the fix.
+        points: How many points were not stored.
+        refused: True if the service judged the points. False if it did not get that far.
+        facts: As for `DeliveryError`.
+    """
+
+    def __init__(self, message: str, *, points: int, refused: bool, **facts: Any) -> None:
+        super().__init__(message, **facts)
+        self.points = points
+        self.refused = refused
+        #: Whether the message says that a metric has no room for more label keys.
+        self.has_too_many_labels = False
 
 
 def find_credentials() -> tuple[Any, str]:
-    """The default credentials, and the project that goes with them or "". May take seconds."""
+    """Returns the default credentials, and their project or "". It may take seconds."""
     try:
         credentials, project = google.auth.default(scopes=_SCOPES)
     except google.auth.exceptions.GoogleAuthError as error:
@@ -79,7 +88,7 @@ def _fill_distribution(distribution: Any, value: Distribution) -> None:
 
 
 def build_requests(project: str, batch: Batch, time_ns: int, since_ns: int) -> Iterator[Any]:
-    """The batch as raw protobuf requests, which cost a tenth of the SDK's own wrappers."""
+    """Yields the batch as raw protobuf requests, which cost a tenth of the SDK's own wrappers."""
     request_type: Any = CreateTimeSeriesRequest.pb()
     shared = request_type().time_series.add()
     shared.resource.type = batch.resource_type
@@ -94,16 +103,21 @@ def build_requests(project: str, batch: Batch, time_ns: int, since_ns: int) -> I
         for series in batch.series[first : first + most]:
             message = request.time_series.add()
             message.CopyFrom(shared)
-            message.metric.type, message.unit = series.type, series.unit
+            message.metric.type = series.type
+            message.unit = series.unit
             for key, text in series.labels.items():
                 message.metric.labels[key] = text
-            point, value = message.points[0], series.value
+            point = message.points[0]
+            value = series.value
             if isinstance(value, float):
-                message.value_type, point.value.double_value = MetricDescriptor.DOUBLE, value
+                message.value_type = MetricDescriptor.DOUBLE
+                point.value.double_value = value
             elif isinstance(value, bool):
-                message.value_type, point.value.bool_value = MetricDescriptor.BOOL, value
+                message.value_type = MetricDescriptor.BOOL
+                point.value.bool_value = value
             elif isinstance(value, int):
-                message.value_type, point.value.int64_value = MetricDescriptor.INT64, value
+                message.value_type = MetricDescriptor.INT64
+                point.value.int64_value = value
             else:
                 message.metric_kind = MetricDescriptor.CUMULATIVE
                 message.value_type = MetricDescriptor.DISTRIBUTION
@@ -112,17 +126,32 @@ def build_requests(project: str, batch: Batch, time_ns: int, since_ns: int) -> I
         yield request
 
 
-def _stored_points(error: GoogleAPICallError) -> int | None:
-    """How many points a partial failure stored. None if the error is not one."""
+def _partial_failure(error: GoogleAPICallError) -> Any:
+    """Returns the error's `CreateTimeSeriesSummary`, or None if it has none."""
     summary: Any = CreateTimeSeriesSummary.pb()()
     for detail in error.details:
         if hasattr(detail, "Unpack") and detail.Unpack(summary):
-            return int(summary.success_point_count)
+            return summary
     return None
 
 
+def _keep_failed_series(request: Any, text: str) -> None:
+    """Removes the series that were stored, which the service would refuse a second time.
+
+    Only the error's text names the others, as in `timeSeries[0-3,7]`.
+    """
+    ranges = [
+        range(int(first), int(last or first) + 1)
+        for listed in re.findall(r"timeSeries\[([0-9,-]+)\]", text)
+        for first, last in re.findall(r"([0-9]+)(?:-([0-9]+))?", listed)
+    ]
+    for index in reversed(range(len(request.time_series))):
+        if ranges and not any(index in failed for failed in ranges):
+            del request.time_series[index]
+
+
 def _fix(code: grpc.StatusCode | None, text: str, project: str) -> str:
-    """What the user can do about an error, or ""."""
+    """Returns what the user can do about an error, or ""."""
     text = text.lower()
     if code == _Code.UNAUTHENTICATED:
         return _LOGIN
@@ -148,20 +177,31 @@ def _fix(code: grpc.StatusCode | None, text: str, project: str) -> str:
     )
 
 
-def _failure(error: GoogleAPICallError, request: Any) -> Failure:
-    code, stored = error.grpc_status_code, _stored_points(error)
-    transient = stored is None and code in (*_UNREACHABLE, _Code.INTERNAL, _Code.ABORTED)
+def _write_error(error: GoogleAPICallError, request: Any) -> WriteError:
+    """Explains an error. After a partial failure, it leaves in the request only what to retry."""
+    code = error.grpc_status_code
     text = printable(error.message)
+    points = len(request.time_series)
+    is_transient = code in _TRANSIENT
+    if (summary := _partial_failure(error)) is not None:
+        points -= summary.success_point_count
+        transient_numbers = {transient.value[0] for transient in _TRANSIENT}
+        is_transient = any(item.status.code in transient_numbers for item in summary.errors)
+        if is_transient and summary.success_point_count:
+            _keep_failed_series(request, text)
     fix = _fix(code, f"{text} {error.reason or ''}", request.name.removeprefix("projects/"))
     brief = text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
     name = code.name if code else type(error).__name__
-    return Failure(
+    failure = WriteError(
         f"{name} from Cloud Monitoring: {brief.rstrip('.')}. {fix}".rstrip(),
-        points=len(request.time_series) - (stored or 0),
-        refused=not transient,
-        transient=transient,
-        crowded=_CROWDED.search(text) is not None,
+        points=points,
+        refused=not is_transient,
+        retryable=is_transient or code == _Code.RESOURCE_EXHAUSTED,
+        retry_after_seconds=retry_delay_seconds(error.response),
+        answered=was_answered(name, text),
     )
+    failure.has_too_many_labels = _TOO_MANY_LABELS.search(text) is not None
+    return failure
 
 
 class Client:
@@ -172,8 +212,8 @@ class Client:
         self.emulator = emulator
         self._service: MetricServiceClient | None = None
 
-    def write(self, request: Any, timeout: float) -> Failure | None:
-        """Sends one request once. Never raises."""
+    def write(self, request: Any, timeout: float) -> None:
+        """Sends one request once, or raises `WriteError`."""
         points = len(request.time_series)
         try:
             self._refresh_token()
@@ -182,18 +222,19 @@ class Client:
         except GoogleAPICallError as error:
             if error.grpc_status_code in _UNREACHABLE:
                 self.close()
-            return _failure(error, request)
+            raise _write_error(error, request) from None
         except google.auth.exceptions.RefreshError as error:
             cause = printable(error.args[0] if error.args else error).rstrip(".")
             message = f"Google did not accept the credentials: {cause}. {_LOGIN}"
-            return Failure(message, points, refused=False)
+            raise WriteError(message, points=points, refused=False) from None
         except Exception as error:
             # The SDK raises plain errors too, such as ValueError for an oversized trailer.
-            return Failure(f"{type(error).__name__}: {printable(error)}", points, refused=False)
-        return None
+            message = f"{type(error).__name__}: {printable(error)}"
+            raise WriteError(message, points=points, refused=False) from None
 
     def close(self) -> None:
-        service, self._service = self._service, None
+        service = self._service
+        self._service = None
         if service:
             service.transport.close()  # type: ignore[no-untyped-call]
 
@@ -204,6 +245,7 @@ class Client:
 
     def _connect(self) -> MetricServiceClient:
         if self._service is None:
+            require_room_for_grpc()
             if self.emulator:
                 options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0))
                 channel = grpc.insecure_channel(self.emulator, options)

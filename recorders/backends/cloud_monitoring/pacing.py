@@ -11,14 +11,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import stat
-import tempfile
 import time
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from recorders.backends.cloud_monitoring.limits import MAX_AHEAD_SECONDS
+from recorders.backends.notes import notes_directory
 from recorders.base import Update
 
 SECOND = 10**9
@@ -27,28 +26,6 @@ SPACING_NS = 5_250_000_000
 #: The furthest ahead that a point is dated. It leaves a minute for a fast clock.
 MAX_LEAD_NS = (MAX_AHEAD_SECONDS - 60) * SECOND
 _RESET_GAP_NS = SECOND // 100
-_NOTE_LIFE_SECONDS = 86400
-
-
-def _notes_directory() -> Path | None:
-    """This user's private directory of notes, or None if there can be none."""
-    try:
-        path = Path(tempfile.gettempdir(), f"recorders-gcp-{os.getuid()}")
-        path.mkdir(mode=0o700, exist_ok=True)
-        found = path.lstat()
-    except OSError:
-        return None
-    private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
-    return path if private and not found.st_mode & 0o022 else None
-
-
-def sweep_notes() -> None:
-    """Deletes the notes of runs that ended long ago."""
-    if directory := _notes_directory():
-        for note in directory.glob("*"):
-            with contextlib.suppress(OSError):
-                if note.stat().st_mtime < time.time() - _NOTE_LIFE_SECONDS:
-                    note.unlink()
 
 
 def _taken_unseen(update: Update, started_ns: int, *, noted: bool, writes_ahead: int) -> int:
@@ -57,10 +34,12 @@ def _taken_unseen(update: Update, started_ns: int, *, noted: bool, writes_ahead:
     A process leaves the times taken one spacing ahead of the clock at most, or `writes_ahead`
     spacings beyond where it found them.
     """
-    summary, job = update.summary, update.job
+    summary = update.summary
+    job = update.job
     if not (job.leader and summary.whole_run):
         return 0 if noted else started_ns + SPACING_NS
-    taken, elsewhere = 0, False
+    taken = 0
+    elsewhere = False
     for attempt, successor in pairwise(summary.attempts):
         # A journal may lack an attempt's last moments, but it was over when the next one began.
         over_ns = int(min(successor.start, attempt.end + MAX_AHEAD_SECONDS) * SECOND)
@@ -88,12 +67,13 @@ class Pacer:
     def claim(self, update: Update, *, lead_ns: int) -> int | None:
         """Takes the next free time, or returns None if that is over `lead_ns` ahead."""
         now_ns = time.time_ns()
-        directory = _notes_directory()
+        directory = notes_directory("gcp")
         note = directory / self._name if directory else None
         taken = max(self._last_ns, _read(note))
         if taken > now_ns + MAX_AHEAD_SECONDS * SECOND:
             # Nobody dates a point that far ahead, so the clock has been set back.
-            taken, self._started_ns = 0, now_ns
+            taken = 0
+            self._started_ns = now_ns
         if not self._last_ns:
             unseen = _taken_unseen(
                 update, self._started_ns, noted=taken > 0, writes_ahead=self._writes_ahead
@@ -103,7 +83,8 @@ class Pacer:
         if time_ns > now_ns + lead_ns:
             return None
         continues = 0 < self._last_ns == taken
-        self._previous_ns, self._last_ns = taken, time_ns
+        self._previous_ns = taken
+        self._last_ns = time_ns
         if not continues:
             self.restart_cumulative()
         _write(note, time_ns)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from recorders.backends.cloud_monitoring.limits import MAX_LABELS, WORKLOAD, WORKLOAD_PROCESS
-from recorders.backends.labels import Names, label_value
+from recorders.backends.labels import LabelNamer, label_value
 from recorders.base import Update
 from recorders.job.model import DEFAULT_ROLE, Job
 from recorders.metrics import CATALOGUE, STEP_SECONDS, Labels, Sample, StepHistogram
-from recorders.summary import CUSTOM, StepTimes
+from recorders.summary import CUSTOM, StepTimes, categories
 
 WORKLOAD_PREFIX = "compute.googleapis.com/workload/"
 HEARTBEAT_TYPE = "compute.googleapis.com/workload_process/heartbeat"
@@ -26,18 +26,6 @@ OWN_LABELS = frozenset(
 )
 #: A metric keeps every label key that any job ever gave it, so one job takes only a share.
 MAX_EXTRA_LABELS = MAX_LABELS * 2 // 3
-
-_BADPUT_SOURCES = {
-    "accelerator_init": "TPU_INITIALIZATION",
-    "training_preparation": "TRAINING_PREP",
-    "program_startup": "PROGRAM_STARTUP",
-    "data_loading": "DATA_LOADING_SYNC",
-    "checkpoint_save": "UNPRODUCTIVE_CHECKPOINT_SAVE_TIME",
-    "checkpoint_restore": "UNPRODUCTIVE_CHECKPOINT_RESTORE_TIME",
-    "wasted_progress": "WASTED_PROGRESS_FROM_DISRUPTION",
-    "restart": "INFRASTRUCTURE_RECOVERY_FROM_DISRUPTION",
-    "other": "OTHER",
-}
 
 
 @dataclass(frozen=True)
@@ -103,10 +91,10 @@ def heartbeat_batch(job: Job, place: Place, *, alive: bool) -> Batch:
     return Batch(WORKLOAD_PROCESS, resource, {}, [Series(HEARTBEAT_TYPE, labels, alive)])
 
 
-def _badput_source(category: str) -> str:
-    """Google has no name for stalls or evaluation, so they go as custom events."""
-    custom = f"CUSTOM_BADPUT_EVENTS.{category.removeprefix(CUSTOM).upper()}"
-    return _BADPUT_SOURCES.get(category) or label_value(custom)
+def _badput_source(name: str) -> str:
+    """Returns Google's name for a category. One that it lacks goes as a custom event."""
+    custom = f"CUSTOM_BADPUT_EVENTS.{name.removeprefix(CUSTOM).upper()}"
+    return categories.category(name).google_name or label_value(custom)
 
 
 class WorkloadMetrics:
@@ -179,14 +167,15 @@ class CustomMetrics:
 
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
-        self._names = Names("gcp", reserved=OWN_LABELS)
+        self._names = LabelNamer("gcp", reserved=OWN_LABELS)
         self._histogram = StepHistogram(upper_inclusive=False)
         self._categories: dict[str, Series] = {}
         #: Cleared when the project's metrics have no room for more label keys.
         self.with_metadata = True
 
     def batch(self, update: Update, place: Place, readings: Sequence[Sample]) -> Batch:
-        job, overlay = update.job, self._overlay
+        job = update.job
+        overlay = self._overlay
         labels = {}
         if self.with_metadata:
             labels = self._names.metadata(update, limit=MAX_EXTRA_LABELS - len(overlay.labels))

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import logging
 import math
-import random
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from recorders.backends.cloud_monitoring.client import Client, Failure, build_requests
+from recorders.backends.cloud_monitoring.client import Client, WriteError, build_requests
 from recorders.backends.cloud_monitoring.pacing import (
     MAX_LEAD_NS,
     SECOND,
     SPACING_NS,
     Pacer,
-    sweep_notes,
 )
 from recorders.backends.cloud_monitoring.series import (
     Batch,
@@ -25,6 +24,8 @@ from recorders.backends.cloud_monitoring.series import (
     WorkloadMetrics,
     heartbeat_batch,
 )
+from recorders.backends.notes import delete_old_notes
+from recorders.backends.retry import Message, Retrier
 from recorders.base import Update
 from recorders.errors import RecordersError
 from recorders.job.model import Job
@@ -35,7 +36,7 @@ _log = logging.getLogger("recorders")
 _TIMEOUT_SECONDS = 15.0
 #: How far ahead a heartbeat is dated to tell of a stall or a recovery at once.
 _NEWS_LEAD_NS = 30 * SECOND
-_FINAL_PAUSES_SECONDS = (1.0, 2.0)
+_NOTE_LIFE_SECONDS = 86400
 
 _Request = tuple[str, Any]
 
@@ -73,30 +74,32 @@ class Writer:
         self._custom = CustomMetrics(overlay)
         self._alive: bool | None = None
         self._steps_written = 0
-        self._ever_stored = False
+        self._retrier = Retrier()
         self._failures: dict[str, str] = {}
-        sweep_notes()
+        delete_old_notes("gcp", _NOTE_LIFE_SECONDS)
 
     def write(self, update: Update) -> None:
         """Raises while any group's latest write stands failed.
 
         That includes updates that came too soon to write, which would else pass for a recovery.
         """
-        requests = list(self._due(update))
-        failed = self._send(requests, update)
-        if update.final:
-            failed = self._send_again(failed, update)
-        for group, _ in requests:
-            self._failures.pop(group, None)
-        for (group, _), failure in failed:
-            update.count("refused_points" if failure.refused else "unsent_points", failure.points)
-            self._failures.setdefault(group, failure.message)
-            if group == "custom" and failure.crowded:
-                self._leave_out_metadata(update)
+        messages = [
+            Message(partial(self._client.write, request), _TIMEOUT_SECONDS, channel=group)
+            for group, request in self._due(update)
+        ]
+        self._retrier.deliver(messages, update)
+        for message in messages:
+            self._failures.pop(message.channel, None)
+        for message in messages:
+            if isinstance(error := message.error, WriteError):
+                update.count("refused_points" if error.refused else "unsent_points", error.points)
+                self._failures.setdefault(message.channel, str(error))
+                if message.channel == "custom" and error.has_too_many_labels:
+                    self._leave_out_metadata(update)
         if self._failures:
             groups: dict[str, list[str]] = {}
-            for group, message in self._failures.items():
-                groups.setdefault(message, []).append(group)
+            for group, text in self._failures.items():
+                groups.setdefault(text, []).append(group)
             raise RecordersError(
                 " ".join(f"{', '.join(names)} metrics: {text}" for text, names in groups.items())
             )
@@ -120,7 +123,7 @@ class Writer:
                     yield group, request
 
     def _batch(self, group: str, update: Update, readings: Sequence[Sample]) -> tuple[Batch, int]:
-        """The group's series, and how far ahead they may be dated in order to go now."""
+        """Returns the group's series, and how far ahead they may be dated in order to go now."""
         if group == "heartbeat":
             beats = any(sample.value for sample in readings if sample.metric.name == "heartbeat")
             alive = beats and not update.final
@@ -156,31 +159,6 @@ class Writer:
                 break
             time.sleep(0.1)
         return time_ns
-
-    def _send(self, requests: list[_Request], update: Update) -> list[tuple[_Request, Failure]]:
-        failed = []
-        for request in requests:
-            # A request that hangs leaves some of the time to those behind it.
-            share = _seconds_left(update) * (0.9 if request is requests[-1] else 0.5)
-            if failure := self._client.write(request[1], max(0.05, min(share, _TIMEOUT_SECONDS))):
-                failed.append((request, failure))
-            else:
-                self._ever_stored = True
-        return failed
-
-    def _send_again(
-        self, failed: list[tuple[_Request, Failure]], update: Update
-    ) -> list[tuple[_Request, Failure]]:
-        """No fresher values will follow the final ones. A service that never worked is let be."""
-        for seconds in _FINAL_PAUSES_SECONDS:
-            again = [request for request, failure in failed if failure.transient]
-            # Not the global generator: its stream is the trainer's, and the same on every rank.
-            pause = seconds * random.SystemRandom().uniform(1.0, 1.25)
-            if not (again and self._ever_stored and _seconds_left(update) > pause + 0.5):
-                break
-            time.sleep(pause)
-            failed = [item for item in failed if not item[1].transient] + self._send(again, update)
-        return failed
 
     def _leave_out_metadata(self, update: Update) -> None:
         """Earlier jobs may have used up a metric's label keys. Numbers matter more than labels."""

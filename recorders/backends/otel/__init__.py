@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal
 
 from recorders.backends.otel.settings import destination
-from recorders.base import Recorder, Update
-from recorders.errors import ConfigError, RecordersError
+from recorders.backends.retry import Retrier, raise_failures
+from recorders.base import DoctorCheck, Recorder, Update
+from recorders.errors import ConfigError
 from recorders.job.model import Job
 from recorders.registry import importing_sdk, register_recorder
 
@@ -46,7 +47,9 @@ class OtelRecorder(Recorder):
         self._sample_steps = sample_steps
         self._metrics_to = destination("metrics", os.environ, endpoint, protocol, headers)
         self._traces_to = destination("traces", os.environ, endpoint, protocol, headers)
-        self._signals: list[Meters | Traces] | None = None
+        self._meters: Meters | None = None
+        self._traces: Traces | None = None
+        self._retrier = Retrier()
 
     def default_interval_seconds(self, job: Job) -> float:
         millis = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL", "").strip()
@@ -55,25 +58,28 @@ class OtelRecorder(Recorder):
         return super().default_interval_seconds(job)
 
     def export(self, update: Update) -> None:
-        if self._signals is None:
-            self._signals = self._open(update)
-        failures = []
-        # A collector may take one signal and refuse the other.
-        for signal in self._signals:
-            try:
-                signal.export(update)
-            except RecordersError as error:
-                failures.append(str(error))
-        if failures:
-            raise RecordersError(" ".join(dict.fromkeys(failures)))
+        if not (self._meters or self._traces):
+            self._open(update)
+        points = [self._meters.message(update)] if self._meters else []
+        spans = self._traces.messages(update) if self._traces else []
+        # The first batch of the final update has the failure, if there was one.
+        messages = [*spans[:1], *points, *spans[1:]] if update.final else [*points, *spans]
+        self._retrier.deliver(messages, update)
+        if self._traces:
+            self._traces.requeue_unsent(update)
+        raise_failures(messages)
 
     def close(self) -> None:
-        for signal in self._signals or ():
-            signal.sender.close()
+        for signal in (self._meters, self._traces):
+            if signal:
+                signal.sender.close()
 
-    def _open(self, update: Update) -> list[Meters | Traces]:
+    def doctor_check(self) -> DoctorCheck:
+        return DoctorCheck(failure_counters=("refused_points", "dropped_spans"))
+
+    def _open(self, update: Update) -> None:
         if not (self._metrics_to or self._traces_to):
-            return []
+            return
         with importing_sdk("otel"):
             from recorders.backends.otel.metrics import Meters
             from recorders.backends.otel.resource import describe
@@ -81,9 +87,7 @@ class OtelRecorder(Recorder):
             from recorders.backends.otel.traces import Traces
 
         resource = describe(update)
-        signals: list[Meters | Traces] = []
         if self._metrics_to:
-            signals.append(Meters(Sender(self._metrics_to), resource))
+            self._meters = Meters(Sender(self._metrics_to), resource)
         if self._traces_to:
-            signals.append(Traces(Sender(self._traces_to), resource, self._sample_steps))
-        return signals
+            self._traces = Traces(Sender(self._traces_to), resource, self._sample_steps)

@@ -15,8 +15,9 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from recorders import metrics
-from recorders.backends.labels import Names
+from recorders.backends.labels import LabelNamer
 from recorders.backends.otel.sender import Sender
+from recorders.backends.retry import Message
 from recorders.base import Update
 
 
@@ -26,7 +27,7 @@ class Meters:
     def __init__(self, sender: Sender, resource: Resource) -> None:
         self.sender = sender
         self._resource = resource
-        self._names = Names("otel", str, max_bytes=256)
+        self._names = LabelNamer("otel", str, max_bytes=256)
         self._histogram = metrics.StepHistogram()
         preference = os.environ.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "")
         self._delta = preference.strip().lower() in ("delta", "lowmemory")
@@ -36,24 +37,32 @@ class Meters:
         self._total_before = 0.0
         self._steps = 0
 
-    def export(self, update: Update) -> None:
-        """Sends the present values. After a failure, the next ones stand in for them."""
+    def message(self, update: Update) -> Message:
+        """Returns the present values to send. After a failure, the next ones stand in for them."""
         now = max(time.time_ns(), self._since_ns + 1)
         counts = self._histogram.read(update.summary)
         total = update.summary.process_step_time.total
         if sum(counts) < self._steps:  # `watch` is following a job that restarted.
-            self._since_ns, self._counts_before, self._total_before = now - 1, self._nothing, 0.0
+            self._since_ns = now - 1
+            self._counts_before = self._nothing
+            self._total_before = 0.0
         self._steps = sum(counts)
 
         readings = [*self._gauges(update, now), *self._step_seconds(counts, total, now)]
         scope = sdk.ScopeMetrics(InstrumentationScope("recorders"), readings, "")
         data = sdk.MetricsData([sdk.ResourceMetrics(self._resource, [scope], "")])
-        answer = self.sender.send(encode_metrics(data).SerializeToString(), update)
-        if self._delta:
-            self._since_ns, self._counts_before, self._total_before = now, counts, total
-        partial = ExportMetricsServiceResponse.FromString(answer).partial_success
-        if partial.rejected_data_points:
-            update.count("refused_points", partial.rejected_data_points)
+        request = encode_metrics(data)
+
+        def send(timeout_seconds: float) -> None:
+            partial = self.sender.send(request, ExportMetricsServiceResponse, timeout_seconds)
+            if self._delta:
+                self._since_ns = now
+                self._counts_before = counts
+                self._total_before = total
+            if partial.rejected_data_points:
+                update.count("refused_points", partial.rejected_data_points)
+
+        return self.sender.message(send)
 
     def _gauges(self, update: Update, now: int) -> list[sdk.Metric]:
         points: dict[metrics.Metric, list[sdk.NumberDataPoint]] = {}

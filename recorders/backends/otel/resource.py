@@ -7,7 +7,7 @@ import re
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.version import __version__
 
-from recorders.backends.labels import Names, label_value
+from recorders.backends.labels import LabelNamer, label_value
 from recorders.base import Update
 
 _MAX_METADATA = 64
@@ -16,7 +16,7 @@ _MAX_METADATA = 64
 def describe(update: Update) -> Resource:
     """`OTEL_SERVICE_NAME` and `OTEL_RESOURCE_ATTRIBUTES` win over what is known of the job."""
     job = update.job
-    keys = Names("otel", lambda name: re.sub(r"[^A-Za-z0-9_.]", "_", name))
+    keys = LabelNamer("otel", lambda name: re.sub(r"[^A-Za-z0-9_.]", "_", name))
     texts = {
         "service.name": job.run,
         # The same after a restart, so that a backend continues the series.

@@ -1,4 +1,4 @@
-"""Delivers one OTLP request, once.
+"""Sends one OTLP request once, and classifies the answer as the specification says.
 
 The SDK's exporters cannot be used in a training process: they draw from the global `random`
 (over HTTP, on every export), log every failure, and retry with no regard to our deadline.
@@ -7,55 +7,42 @@ The SDK's exporters cannot be used in a training process: they draw from the glo
 from __future__ import annotations
 
 import gzip
+import logging
 import re
 import ssl
-import urllib.error
-import urllib.request
 import zlib
-from http.client import HTTPException
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from recorders.backends.http import patience
+from google.protobuf.message import DecodeError
+
+from recorders._text import printable
+from recorders.backends.grpc_errors import retry_delay_seconds, status_message, was_answered
+from recorders.backends.grpc_limits import require_room_for_grpc
+from recorders.backends.http import NoAnswerError, send_request
 from recorders.backends.otel.settings import Destination
-from recorders.base import Update
+from recorders.backends.retry import DeliveryError, Message
 from recorders.errors import RecordersError
 from recorders.registry import importing_sdk
+
+_log = logging.getLogger("recorders")
 
 _METHODS = {
     "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
 }
-# The answers after which OTLP allows the same data to be sent again.
-_PASSING = (
+_PROTOBUF = "application/x-protobuf"
+#: OTLP allows a retry after these alone, and after RESOURCE_EXHAUSTED with a `RetryInfo`.
+_RETRYABLE = (
     *(429, 502, 503, 504),
     *("ABORTED", "CANCELLED", "DATA_LOSS", "DEADLINE_EXCEEDED", "OUT_OF_RANGE", "UNAVAILABLE"),
 )
 _REFUSED_ACCESS = (401, 403, "UNAUTHENTICATED", "PERMISSION_DENIED")
 _NOT_SERVED = (404, "UNIMPLEMENTED")
-
-
-class SendError(RecordersError):
-    """The collector did not take a request."""
-
-    def __init__(self, to: Destination, status: int | str | None, cause: str) -> None:
-        #: Whether the same request may succeed later.
-        self.passing = status is None or status in _PASSING
-        if status in _REFUSED_ACCESS:
-            fix = "Check `headers` or OTEL_EXPORTER_OTLP_HEADERS"
-        elif status in _NOT_SERVED:
-            fix = f"If it takes no {to.signal}, set OTEL_{to.signal.upper()}_EXPORTER=none"
-        else:
-            fix = "Check that it is running, and `endpoint` (http:// or https://) and `protocol`"
-        way = "gRPC" if to.grpc else "HTTP"
-        super().__init__(f"OTLP over {way} to {to.endpoint} failed: {cause}. {fix}.")
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with a GET, losing the data and handing the headers to another host."""
-
-    def redirect_request(self, *args: Any, **kwargs: Any) -> None:
-        return None
+_OVERLOADED = (429, "RESOURCE_EXHAUSTED")
+_MAX_REASON_CHARACTERS = 300
+_MAX_LOGGED_REASONS = 3
 
 
 class Sender:
@@ -64,53 +51,73 @@ class Sender:
     def __init__(self, to: Destination) -> None:
         self._to = to
         self._channel: Any = None
-        self._opener: urllib.request.OpenerDirector | None = None
+        self._tls: ssl.SSLContext | None = None
+        self._logged_reasons: set[str] = set()
 
-    def send(self, request: bytes, update: Update) -> bytes:
-        """Returns the collector's answer, or raises `SendError`."""
-        timeout = patience(update, self._to.timeout_seconds)
+    def message(self, send: Callable[[float], None]) -> Message:
+        """Returns a message with this signal's timeout, which calls `send`."""
+        return Message(send, self._to.timeout_seconds, channel=self._to.signal)
+
+    def send(self, request: Any, response_type: Any, timeout_seconds: float) -> Any:
+        """Returns the `partial_success` of the collector's answer, or raises `DeliveryError`."""
+        transport = self._call if self._to.grpc else self._post
         try:
-            return (self._call if self._to.grpc else self._post)(request, timeout)
-        except urllib.error.HTTPError as error:
-            error.close()
-            raise SendError(self._to, error.code, f"status {error.code}") from None
-        except OSError as error:
-            cause = error.reason if isinstance(error, urllib.error.URLError) else error
-            raise SendError(self._to, None, str(cause)) from None
-        except HTTPException:
-            raise SendError(self._to, None, "the answer was not HTTP") from None
+            answer = transport(request.SerializeToString(), timeout_seconds)
+        except OSError as error:  # A certificate cannot be read.
+            raise self._error(None, str(error), retryable=True, answered=False) from None
+        try:
+            partial_success = response_type.FromString(answer).partial_success
+        except DecodeError:  # The status said that the data was taken.
+            return response_type().partial_success
+        reason = self._clean(partial_success.error_message)
+        is_new = reason and reason not in self._logged_reasons
+        if is_new and len(self._logged_reasons) < _MAX_LOGGED_REASONS:
+            self._logged_reasons.add(reason)
+            _log.warning(
+                "otel: the collector says of the %s it was sent: %s", self._to.signal, reason
+            )
+        return partial_success
 
     def close(self) -> None:
         if self._channel is not None:
             self._channel.close()
             self._channel = None
 
-    def _post(self, request: bytes, timeout: float) -> bytes:
+    def _post(self, request: bytes, timeout_seconds: float) -> bytes:
         to = self._to
-        if self._opener is None:
-            handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
-            if to.url.startswith("https:"):
-                context = ssl.create_default_context(cafile=to.certificate or None)
-                if to.client_certificate:
-                    context.load_cert_chain(to.client_certificate, to.client_key or None)
-                handlers.append(urllib.request.HTTPSHandler(context=context))
-            self._opener = urllib.request.build_opener(*handlers)
-        headers = {"user-agent": "recorders", **to.headers}
-        headers["content-type"] = "application/x-protobuf"
+        if self._tls is None and to.url.startswith("https:"):
+            tls = ssl.create_default_context(cafile=to.certificate or None)
+            if to.client_certificate:
+                tls.load_cert_chain(to.client_certificate, to.client_key or None)
+            self._tls = tls
+        headers = {**to.headers, "content-type": _PROTOBUF}
         if to.compression != "none":
             headers["content-encoding"] = to.compression
             request = gzip.compress(request) if to.compression == "gzip" else zlib.compress(request)
-        post = urllib.request.Request(to.url, request, headers)
-        with self._opener.open(post, timeout=timeout) as answer:
-            is_otlp = answer.headers.get_content_type() == "application/x-protobuf"
-            return bytes(answer.read(1 << 20)) if is_otlp else b""
+        try:
+            answer = send_request(to.url, request, headers, timeout_seconds, tls=self._tls)
+        except NoAnswerError as error:
+            raise self._error(None, str(error), retryable=True, answered=False) from None
+        body = answer.body if answer.content_type == _PROTOBUF else b""
+        if answer.is_success:
+            return body
+        raise self._error(
+            answer.status,
+            f"status {answer.status} {self._clean(status_message(body))}".strip(),
+            retryable=answer.status in _RETRYABLE,
+            retry_after_seconds=answer.retry_after_seconds,
+        )
 
-    def _call(self, request: bytes, timeout: float) -> bytes:
+    def _call(self, request: bytes, timeout_seconds: float) -> bytes:
         with importing_sdk("otel"):
             import grpc
 
         to = self._to
         if self._channel is None:
+            try:
+                require_room_for_grpc()
+            except RecordersError as error:
+                raise DeliveryError(str(error), retryable=True, answered=False) from None
             compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
             options: dict[str, Any] = {"compression": compression.get(to.compression)}
             if to.url.startswith("https:"):
@@ -123,11 +130,39 @@ class Sender:
                 self._channel = grpc.insecure_channel(str(to.endpoint), **options)
         export = self._channel.unary_unary(_METHODS[to.signal])
         try:
-            return bytes(export(request, timeout=timeout, metadata=tuple(to.headers.items())))
+            return bytes(
+                export(request, timeout=timeout_seconds, metadata=tuple(to.headers.items()))
+            )
         except grpc.RpcError as error:
             # A failed channel waits up to two minutes before it tries again; a new one does not.
             self.close()
-            status, details = error.code().name, error.details() or ""
-            for secret in to.headers.values():  # A server may quote the token it refused.
-                details = re.sub(rf"(?<!\w){re.escape(secret.split()[-1])}(?!\w)", "***", details)
-            raise SendError(to, status, f"{status}: {details[:300]}") from None
+            status = error.code().name
+            details = error.details() or ""
+            delay = retry_delay_seconds(error)
+            can_recover = status == "RESOURCE_EXHAUSTED" and delay is not None
+            raise self._error(
+                status,
+                f"{status}: {self._clean(details)}",
+                retryable=status in _RETRYABLE or can_recover,
+                retry_after_seconds=delay,
+                answered=was_answered(status, details),
+            ) from None
+
+    def _clean(self, text: str) -> str:
+        """Returns a server's words, fit to log. A server may quote the token that it refused."""
+        for secret in self._to.headers.values():
+            text = re.sub(rf"(?<!\w){re.escape(secret.split()[-1])}(?!\w)", "***", text)
+        return printable(text[:_MAX_REASON_CHARACTERS])
+
+    def _error(self, status: int | str | None, cause: str, **facts: Any) -> DeliveryError:
+        to = self._to
+        if status in _REFUSED_ACCESS:
+            fix = "Check `headers` or OTEL_EXPORTER_OTLP_HEADERS"
+        elif status in _NOT_SERVED:
+            fix = f"If it takes no {to.signal}, set OTEL_{to.signal.upper()}_EXPORTER=none"
+        elif status in _OVERLOADED:
+            fix = "Raise `interval_seconds` or `sample_steps`, or the collector's limits"
+        else:
+            fix = "Check that it is running, and `endpoint` (http:// or https://) and `protocol`"
+        way = "gRPC" if to.grpc else "HTTP"
+        return DeliveryError(f"OTLP over {way} to {to.endpoint} failed: {cause}. {fix}.", **facts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import deque
-from itertools import islice
+from functools import partial
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -16,8 +16,9 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from recorders.backends.labels import label_value
-from recorders.backends.otel.sampling import Span, Timeline
-from recorders.backends.otel.sender import Sender, SendError
+from recorders.backends.otel.sampling import SpanSampler, TraceSpan
+from recorders.backends.otel.sender import Sender
+from recorders.backends.retry import Message
 from recorders.base import Update
 
 _BATCH_SPANS = 256
@@ -47,7 +48,8 @@ class Traces:
 
     def __init__(self, sender: Sender, resource: Resource, sample_steps: int) -> None:
         self.sender = sender
-        self._timeline = Timeline(sample_steps)
+        self._sampler = SpanSampler(sample_steps)
+        self._batches: dict[Message, list[ReadableSpan]] = {}
         self._ids = _Ids()
         # The provider reads the sampler and limits from the environment. It is not kept: while
         # it lives, every forked child starts a thread pool to detect its resource again.
@@ -59,34 +61,44 @@ class Traces:
             maxlen=(size.isdecimal() and int(size)) or _QUEUE_SPANS
         )
 
-    def export(self, update: Update) -> None:
-        """Sends the spans that have ended. Those that may yet be taken are kept after a failure."""
-        dropped = 0
-        for span in self._timeline.read(update):
-            if ended := self._end(span, update):
-                dropped += len(self._queue) == self._queue.maxlen
-                self._queue.append(ended)
-        try:
-            while self._queue:
-                batch = list(islice(self._queue, _BATCH_SPANS))
-                try:
-                    answer = self.sender.send(encode_spans(batch).SerializeToString(), update)
-                except SendError as error:
-                    if update.final or not error.passing:
-                        dropped += len(self._queue)
-                        self._queue.clear()
-                    raise
-                for _ in batch:
-                    self._queue.popleft()
-                response = ExportTraceServiceResponse.FromString(answer)
-                dropped += response.partial_success.rejected_spans
-        finally:
-            if dropped:
-                update.count("dropped_spans", dropped)
+    def messages(self, update: Update) -> list[Message]:
+        """Queues the spans that have ended, and returns the whole queue in batches.
 
-    def _start(self, span: Span, update: Update) -> trace.Span:
+        On the final update, failures come first and then the newest, as time may run out.
+        """
+        for span in self._sampler.read(update):
+            if ended := self._end(span, update):
+                if len(self._queue) == self._queue.maxlen:
+                    update.count("dropped_spans", 1)
+                self._queue.append(ended)
+        spans = list(self._queue)
+        self._queue.clear()
+        if update.final and len(spans) > _BATCH_SPANS:
+            spans.sort(key=lambda span: (span.status.is_ok, -(span.end_time or 0)))
+        self._batches = {}
+        for first in range(0, len(spans), _BATCH_SPANS):
+            batch = spans[first : first + _BATCH_SPANS]
+            self._batches[self.sender.message(partial(self._send, batch, update))] = batch
+        return list(self._batches)
+
+    def requeue_unsent(self, update: Update) -> None:
+        """Keeps the batches that a later export may deliver, and counts the other failed ones."""
+        for message, batch in self._batches.items():
+            if message.error and message.error.retryable and not update.final:
+                self._queue.extend(batch)
+            elif message.error:
+                update.count("dropped_spans", len(batch))
+        self._batches = {}
+
+    def _send(self, batch: list[ReadableSpan], update: Update, timeout_seconds: float) -> None:
+        answer = self.sender.send(encode_spans(batch), ExportTraceServiceResponse, timeout_seconds)
+        if answer.rejected_spans:
+            update.count("dropped_spans", answer.rejected_spans)
+
+    def _start(self, span: TraceSpan, update: Update) -> trace.Span:
         if span.started is None:
-            context, seed = Context(), None
+            context = Context()
+            seed = None
             if span.parent:
                 context = trace.set_span_in_context(self._start(span.parent, update), context)
             else:
@@ -99,7 +111,7 @@ class Traces:
         started: trace.Span = span.started
         return started
 
-    def _end(self, span: Span, update: Update) -> ReadableSpan | None:
+    def _end(self, span: TraceSpan, update: Update) -> ReadableSpan | None:
         """Returns None if the application's sampler does not want this trace."""
         live = self._start(span, update)
         if not isinstance(live, ReadableSpan):

@@ -7,15 +7,18 @@ import os
 import time
 import zlib
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from recorders import metrics
-from recorders.backends.http import Endpoint, patience
-from recorders.backends.labels import Names, label_key, label_value
-from recorders.base import Recorder, Update
+from recorders.backends.http import Endpoint, NoAnswerError, send_request
+from recorders.backends.labels import LabelNamer, label_key, label_value
+from recorders.backends.retry import DeliveryError, Message, Retrier, raise_failures
+from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import ConfigError, RecordersError
 from recorders.job.model import Job
+from recorders.journal.stores.locations import absolute_path, is_url
 from recorders.registry import importing_sdk, register_recorder
 
 if TYPE_CHECKING:
@@ -29,6 +32,16 @@ _log = logging.getLogger("recorders")
 
 _DEFAULT_PORT = 9464
 _PUSH_SECONDS = 10.0
+#: A Pushgateway checks all that it holds on every push, so its work grows with the square of the
+#: ranks. In a larger job than this, all but the leader push only what the alerts need, less often.
+_MAX_RANKS_PUSHING_ALL = 32
+_LIVENESS_METRICS = {
+    f"recorders_{name}"
+    for name in ("heartbeat", "stalled", "step", "since_step_seconds", "updated_timestamp_seconds")
+}
+#: A third of the silence after which the shipped alerts take a process for dead.
+_LARGE_JOB_INTERVAL_SECONDS = 60.0
+_MAX_GATEWAY_RANKS = 256
 _MAX_LABELS = 20
 _VALUE_BYTES = 256
 # Prometheus sets `job` and `instance`, and the last two have a meaning in its queries.
@@ -63,19 +76,21 @@ class PrometheusRecorder(Recorder):
             raise ConfigError(f"prometheus.port is {port}. Use 1 to 65535, or 0 for any free port.")
         if not host.strip():
             raise ConfigError("prometheus.host is empty. Use 127.0.0.1, or 0.0.0.0 for all hosts.")
-        if textfile and "://" in textfile:
+        if textfile and is_url(textfile):
             raise ConfigError("prometheus.textfile is a URL. Use a directory on this host.")
         self._host = host.strip().strip("[]")
         self._first_port = _DEFAULT_PORT if port is None and not (textfile or pushgateway) else port
-        self._textfile = os.path.abspath(os.path.expanduser(textfile)) if textfile else None
+        self._textfile = absolute_path(textfile) if textfile else None
         self._gateway = (
             Endpoint.parse(pushgateway, "prometheus.pushgateway") if pushgateway else None
         )
-        self._keys = Names("prometheus", reserved=_RESERVED)
-        self._values = Names("prometheus", str, max_bytes=_VALUE_BYTES)
+        self._keys = LabelNamer("prometheus", reserved=_RESERVED)
+        self._values = LabelNamer("prometheus", str, max_bytes=_VALUE_BYTES)
         self._histogram = metrics.StepHistogram()
         self._server: ScrapeServer | None = None
+        self._retrier = Retrier()
         self._warned = False
+        self._warned_of_size = False
 
     @property
     def port(self) -> int | None:
@@ -83,11 +98,8 @@ class PrometheusRecorder(Recorder):
         return self._server.port if self._server else None
 
     def export(self, update: Update) -> None:
-        with importing_sdk("prometheus"):
-            from prometheus_client import CollectorRegistry
-
-        registry = CollectorRegistry()
-        registry.register(_Readings(self._families(update)))  # type: ignore[arg-type, unused-ignore]
+        families = self._families(update)
+        registry = _registry_of(families)
         if self._first_port is not None:
             self._serve(registry, self._first_port, update)
         try:
@@ -95,7 +107,7 @@ class PrometheusRecorder(Recorder):
                 _write(registry, self._textfile, update.job)
         finally:
             if self._gateway:
-                _push(registry, self._gateway, update)
+                self._push(families, self._gateway, update)
         if self._server and update.deadline is not None:
             self._server.wait_for_scrape(update.deadline)
 
@@ -104,8 +116,35 @@ class PrometheusRecorder(Recorder):
             self._server.stop()
             self._server = None
 
+    def default_interval_seconds(self, job: Job) -> float:
+        if self._gateway and _pushes_less(job):
+            return _LARGE_JOB_INTERVAL_SECONDS
+        return super().default_interval_seconds(job)
+
+    def doctor_check(self) -> DoctorCheck:
+        directories = {}
+        if place := self._textfile:
+            directories["textfile"] = os.path.dirname(place) if place.endswith(".prom") else place
+        return DoctorCheck(directories=directories, failure_counters=("listen_errors",))
+
+    def _push(self, families: list[Metric], gateway: Endpoint, update: Update) -> None:
+        job = update.job
+        if _pushes_less(job):
+            families = [family for family in families if family.name in _LIVENESS_METRICS]
+        if job.leader and job.world_size > _MAX_GATEWAY_RANKS and not self._warned_of_size:
+            self._warned_of_size = True
+            _log.warning(
+                "prometheus: a Pushgateway may not keep up with %d ranks. Remove this recorder "
+                "from the job, and run `recorders watch RUN_DIR --recorder-type prometheus`.",
+                job.world_size,
+            )
+        message = Message(partial(_push, _registry_of(families), gateway, job), _PUSH_SECONDS)
+        self._retrier.deliver([message], update)
+        raise_failures([message])
+
     def _families(self, update: Update) -> list[Metric]:
-        from prometheus_client import Metric
+        with importing_sdk("prometheus"):
+            from prometheus_client import Metric
 
         summary = update.summary
         common = {
@@ -122,10 +161,14 @@ class PrometheusRecorder(Recorder):
             families[name].add_sample(name, {**common, **labels}, value)
 
         for sample in metrics.samples(summary, update.job):
-            name, value = sample.metric.name, sample.value
+            name = sample.metric.name
+            value = sample.value
             if sample.metric.unit == "h":  # Prometheus takes base units only.
-                name, value = name.removesuffix("hours") + "seconds", value * 3600
+                name = name.removesuffix("hours") + "seconds"
+                value = value * 3600
             labels = {key: self._values.get(text, update) for key, text in sample.labels.items()}
+            if "culprit_host" in labels:  # Otherwise `sum by (host)` would blame the leader's.
+                labels["host"] = labels["culprit_host"]
             add(name, sample.metric.meaning, labels, value)
         # A file or a gateway goes on serving a dead process's numbers. This gives their age.
         add("updated_timestamp_seconds", "When these metrics were written.", {}, time.time())
@@ -175,6 +218,18 @@ class _Readings:
         return self._families
 
 
+def _registry_of(families: list[Metric]) -> CollectorRegistry:
+    from prometheus_client import CollectorRegistry
+
+    registry = CollectorRegistry()
+    registry.register(_Readings(families))  # type: ignore[arg-type, unused-ignore]
+    return registry
+
+
+def _pushes_less(job: Job) -> bool:
+    return not job.leader and job.world_size > _MAX_RANKS_PUSHING_ALL
+
+
 def _identity(job: Job) -> dict[str, str]:
     return {"run": label_value(job.run), "role": label_value(job.role), "rank": str(job.rank)}
 
@@ -199,27 +254,32 @@ def _write(registry: CollectorRegistry, place: str, job: Job) -> None:
         ) from error
 
 
-def _push(registry: CollectorRegistry, gateway: Endpoint, update: Update) -> None:
-    from http.client import HTTPException
-    from urllib.error import URLError
+def _push(registry: CollectorRegistry, gateway: Endpoint, job: Job, timeout_seconds: float) -> None:
+    from prometheus_client.exposition import push_to_gateway
 
-    from prometheus_client.exposition import default_handler, push_to_gateway
+    def put(url: str, body: bytes, headers: dict[str, str]) -> None:
+        failed = f"The Pushgateway at {gateway} did not take the metrics"
+        fix = "Check `pushgateway`, and that it is running"
+        try:
+            answer = send_request(url, body, headers, timeout_seconds, method="PUT")
+        except NoAnswerError as error:
+            raise DeliveryError(
+                f"{failed}: {error}. {fix}.", retryable=True, answered=False
+            ) from None
+        if not answer.is_success:
+            raise DeliveryError(
+                f"{failed}: status {answer.status}. {fix}.",
+                retryable=answer.is_temporary_failure,
+                retry_after_seconds=answer.retry_after_seconds,
+            )
 
-    def handler(*, headers: list[tuple[str, str]], **request: Any) -> Callable[[], None]:
-        return default_handler(headers=[*headers, *gateway.headers().items()], **request)
+    def handler(*, url: str, data: bytes, headers: Any, **unused: Any) -> Callable[[], None]:
+        return partial(put, url, data, {**dict(headers), **gateway.headers()})
 
-    try:
-        push_to_gateway(
-            gateway.url("http"),
-            job="recorders",
-            registry=registry,
-            grouping_key=_identity(update.job),
-            timeout=patience(update, _PUSH_SECONDS),
-            handler=handler,
-        )
-    except (OSError, HTTPException) as error:
-        cause = error.reason if type(error) is URLError else error
-        raise RecordersError(
-            f"The Pushgateway at {gateway} did not take the metrics: {cause}. "
-            "Check `pushgateway`, and that it is running."
-        ) from None
+    push_to_gateway(
+        gateway.url("http"),
+        job="recorders",
+        registry=registry,
+        grouping_key=_identity(job),
+        handler=handler,
+    )

@@ -20,6 +20,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
+from recorders._threads import BackgroundThread
+
 _log = logging.getLogger("recorders")
 
 # How late a scrape may be, and the time kept back to close before the deadline.
@@ -55,9 +57,7 @@ class ScrapeServer(socketserver.ThreadingTCPServer):
         _servers.add(self)
         self.port: int = self.socket.getsockname()[1]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/metrics"
-        self._thread = threading.Thread(
-            target=self.serve_forever, name="recorders-prometheus-http", daemon=True
-        )
+        self._thread = BackgroundThread("prometheus-http", self.serve_forever)
         self._thread.start()
 
     def note_scrape(self, registry: CollectorRegistry) -> None:

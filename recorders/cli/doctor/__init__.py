@@ -76,11 +76,13 @@ def command(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         for name, wait in list(start_checks(config, job, scratch, timeout)):
             try:
-                verdict, detail = Text("ok    ", "green"), wait()
+                verdict = Text("ok    ", "green")
+                detail = wait()
             except Exception as error:
                 ours = isinstance(error, RecordersError | TimeoutError)
                 detail = str(error) if ours else f"{type(error).__name__}: {error}"
-                verdict, failed = Text("FAILED", "bold red"), True
+                verdict = Text("FAILED", "bold red")
+                failed = True
             detail = printable(mask(detail, config.recorder_spec))
             console.print(Text.assemble("  ", verdict, f"  {name}: ", detail), soft_wrap=True)
     if not config.recorder_type:

@@ -13,11 +13,11 @@ from dataclasses import replace
 from functools import partial
 
 from recorders._threads.deadline import start_with_deadline
-from recorders.backends.webhook import WebhookRecorder
-from recorders.base import Recorder, Update
+from recorders.base import DoctorCheck, Recorder, Update
 from recorders.config.schema import Config
 from recorders.errors import ConfigError, RecordersError
 from recorders.job.model import Job
+from recorders.journal.stores.locations import local_path
 from recorders.registry import create_recorders, importing_sdk
 from recorders.summary import Finding
 from recorders.testing.sample_updates import sample_updates, start_trial
@@ -25,30 +25,26 @@ from recorders.testing.sample_updates import sample_updates, start_trial
 #: A function that waits for a check, and describes its success or raises.
 Result = Callable[[], str]
 
-#: These write only into a run that the user has opened, which a trial must not touch.
-_GUESTS = ("mlflow", "wandb")
-#: Options that name a place where a real run's files are. The trial's go elsewhere.
-_PLACES = {"prometheus": "textfile", "tensorboard": "logdir"}
+#: For a recorder that does not say which of its counters mean failure.
+_FAILURE_WORDS = ("error", "fail", "refused")
 
 
 def start_checks(
     config: Config, job: Job, scratch: str, seconds: float
 ) -> Iterator[tuple[str, Result]]:
     """Starts each check on its own thread, and gives a function that waits for its result."""
-    if "://" in config.dir:
-        yield "dir", start_with_deadline(partial(_check_store, config.dir), seconds)
+    if path := local_path(config.dir):
+        yield "dir", start_with_deadline(partial(_check_dir, path, "dir"), seconds)
     else:
-        yield "dir", start_with_deadline(partial(_check_dir, config.dir, "dir"), seconds)
+        yield "dir", start_with_deadline(partial(_check_store, config.dir), seconds)
     yield "ring_dir", start_with_deadline(partial(_check_ring_dir, config), seconds)
     try:
         recorders = create_recorders(config)
         spec = dict(config.recorder_spec)
-        for name, option in _PLACES.items():
-            for key in (option, f"{name}.{option}"):
-                if name in recorders and spec.get(key):
-                    place = os.path.expanduser(str(spec[key]))
-                    place = os.path.dirname(place) if place.endswith(".prom") else place
-                    yield key, start_with_deadline(partial(_check_dir, place, key), seconds)
+        for name, recorder in recorders.items():
+            for option, directory in recorder.doctor_check().directories.items():
+                for key in filter(spec.get, (option, f"{name}.{option}")):
+                    yield key, start_with_deadline(partial(_check_dir, directory, key), seconds)
                     spec[key] = scratch
         if spec != config.recorder_spec:
             recorders = create_recorders(replace(config, recorder_spec=spec))
@@ -58,15 +54,15 @@ def start_checks(
     run = f"doctor-{uuid.uuid4().hex[:8]}"
     trial = Job(run, role=job.role, host=job.host, pid=job.pid, metadata=job.metadata)
     for name, recorder in recorders.items():
-        if name in _GUESTS:
-            yield name, start_with_deadline(partial(_check_sdk, name), seconds)
+        if module := recorder.doctor_check().import_only:
+            yield name, start_with_deadline(partial(_check_sdk, name, module), seconds)
         else:
             yield name, _try_recorder(recorder, trial, scratch, seconds)
 
 
-def _check_sdk(name: str) -> str:
+def _check_sdk(name: str, module: str) -> str:
     with importing_sdk(name):
-        importlib.import_module(name)
+        importlib.import_module(module)
     return "its SDK imports; nothing was sent, as it writes only into a run that you open"
 
 
@@ -76,27 +72,35 @@ def _raise(error: Exception) -> str:
 
 def _try_recorder(recorder: Recorder, job: Job, scratch: str, seconds: float) -> Result:
     problems: Counter[str] = Counter()
-    # A webhook sends nothing without a finding. Other recorders would raise an alert for one.
-    test = Finding("crash", job.run, "This is a test by `recorders doctor`. Nothing crashed.")
-    findings = (test,) if isinstance(recorder, WebhookRecorder) else ()
+    check = recorder.doctor_check()
+    findings = []
+    if check.finding_kind:
+        message = "This is a test by `recorders doctor`. Nothing crashed."
+        findings.append(Finding(check.finding_kind, job.run, message))
 
     def count(name: str, amount: int) -> None:
         problems[name] += amount
 
     updates: list[Update] = [
         replace(update, count=count, run_dir=scratch)
-        for update in sample_updates(job, findings=findings)
+        for update in sample_updates(job, findings=tuple(findings))
     ]
     wait = start_trial(recorder, updates, seconds)
 
     def result() -> str:
         wait()
         counted = ", ".join(f"{amount} {name}" for name, amount in (+problems).items())
-        if any(word in counted for word in ("error", "fail", "refused")):
+        if any(_is_failure(counter, check) for counter in +problems):
             raise RecordersError(f"It counted {counted}. See its warnings above.")
         return f"took the test run {job.run}" + (f", and counted {counted}" if counted else "")
 
     return result
+
+
+def _is_failure(counter: str, check: DoctorCheck) -> bool:
+    if check.failure_counters is None:
+        return any(word in counter for word in _FAILURE_WORDS)
+    return counter in check.failure_counters
 
 
 def _check_dir(directory: str, key: str) -> str:
@@ -110,7 +114,8 @@ def _check_dir(directory: str, key: str) -> str:
 def _check_store(url: str) -> str:
     from recorders.journal.stores.bucket import Bucket
 
-    bucket, probe = Bucket(url), f".doctor-{uuid.uuid4().hex[:8]}"
+    bucket = Bucket(url)
+    probe = f".doctor-{uuid.uuid4().hex[:8]}"
     try:
         bucket.create(probe, b"test")
         bucket.read(probe, 0, 4)

@@ -15,7 +15,7 @@ from recorders.job.slurm.commands import Address, SlurmTimeoutError, ask
 from recorders.job.slurm.hostlist import expand_hosts
 from recorders.job.slurm.parse import Record, SlurmError
 
-__all__ = ["end_reason", "expected_hosts"]
+__all__ = ["end_reason", "expected_hosts", "queue_period"]
 
 _TIMEOUT_SECONDS = 5.0
 _CACHE_SECONDS = 30.0
@@ -70,6 +70,19 @@ def end_reason(job: Job, start: float, end: float, next_start: float = math.inf)
                 near = max(start - _SKEW_SECONDS, end - _NEAR_SECONDS) <= moment <= end + late
                 if state in _REASONS and near and moment <= next_start:
                     return _REASONS[state]
+    return None
+
+
+def queue_period(job: Job, start: float, end: float) -> tuple[float, float] | None:
+    """Returns when the attempt's allocation became eligible and when it started, if Slurm says.
+
+    All times are epoch seconds, and the arguments are those of `end_reason`. Attempts that share
+    an allocation share its period.
+    """
+    for command in ("sacct", "squeue"):
+        for record in _allocation_at(_records(command, job), job, start, end):
+            if record.eligible and record.start and record.eligible <= record.start:
+                return float(record.eligible), float(record.start)
     return None
 
 

@@ -65,6 +65,8 @@ class Record:
     #: Epoch seconds; None until it has happened.
     start: int | None
     end: int | None
+    #: When it became eligible to start, in epoch seconds. None if that or `start` is not known.
+    eligible: int | None
     #: Only `squeue` says.
     restarts: int | None
     #: When each step that ran out of memory ended. Only `sacct` says.
@@ -118,6 +120,7 @@ def _record(job: Any, job_id: int) -> Record:
     totals = _totals(job)
     start = _number(job, "start_time", "time.start")
     end = _number(job, "end_time", "time.end")
+    eligible = _number(job, "eligible_time", "time.eligible") if start else None
     if not start and _text(job, "nodes") not in ("", "None assigned"):
         # Accounting can miss the start of an allocation that is requeued at once.
         start = _number(job, "time.eligible") or _number(job, "time.submission")
@@ -136,6 +139,7 @@ def _record(job: Any, job_id: int) -> Record:
         het_offset=_number(job, "het_job_offset", "het.job_offset"),
         start=None if state == "PENDING" else start or None,
         end=None if state in _ACTIVE_STATES else end or None,
+        eligible=eligible or None,
         restarts=_number(job, "restart_cnt") if "job_state" in job else None,
         out_of_memory=tuple(
             _number(step, "time.end") or 0

@@ -55,6 +55,7 @@ def clock(monkeypatch):
     clock = Clock()
     for module in (
         "gcp",
+        "backends.retry",
         "backends.cloud_monitoring.pacing",
         "backends.cloud_monitoring.writer",
         "backends.cloud_monitoring.discovery",

@@ -49,18 +49,18 @@ def test_every_chart_of_the_dashboard_finds_data(matches):
         assert queries and all(matches(q.filter, q.aggregation) for q in queries), widget.title
 
 
-@pytest.mark.parametrize("name", ["hang", "low-goodput"])
+@pytest.mark.parametrize("name", ["hang", "low-goodput", "job-died"])
 def test_a_threshold_alert_finds_data(matches, name):
-    (condition,) = policy(name).conditions
-    threshold = condition.condition_threshold
-    assert matches(threshold.filter, threshold.aggregations[0])
+    thresholds = [condition.condition_threshold for condition in policy(name).conditions]
+    assert thresholds
+    assert all(matches(threshold.filter, threshold.aggregations[0]) for threshold in thresholds)
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
 def test_a_lost_heartbeat_fires_for_a_killed_process_only():
     (condition,) = policy("lost-heartbeat").conditions
     query = condition.condition_prometheus_query_language.query
-    selector = re.search(r"last_over_time\((.*?)}", query)[1]
+    selector = re.search(r"count_over_time\((.*?)}", query)[1]
     lives = [
         ("killed", "a", "1x5"),
         ("running", "a", "1x30"),
@@ -69,6 +69,8 @@ def test_a_lost_heartbeat_fires_for_a_killed_process_only():
         ("moved", "b", "_x6 1x24"),
         ("moved-and-completed", "a", "1x5"),
         ("moved-and-completed", "b", "_x6 1 1 0"),
+        ("failed-moved-and-killed", "a", "1x3 0"),
+        ("failed-moved-and-killed", "b", "_x6 1 1 1"),
     ]
     inputs = [
         {
@@ -77,7 +79,10 @@ def test_a_lost_heartbeat_fires_for_a_killed_process_only():
         }
         for run, host, values in lives
     ]
-    fired = [{"labels": '{workload_id="killed"}', "value": 1}]
+    fired = [
+        {"labels": f'{{workload_id="{run}"}}', "value": 1}
+        for run in ("killed", "failed-moved-and-killed")
+    ]
     expected = [
         {"expr": query, "eval_time": "10m", "exp_samples": []},
         {"expr": query, "eval_time": "30m", "exp_samples": fired},

@@ -6,8 +6,12 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from google.api_core.exceptions import InternalServerError
+from google.cloud.monitoring_v3 import CreateTimeSeriesRequest, CreateTimeSeriesSummary
+from google.protobuf.any_pb2 import Any
 
 from recorders import RecordersError
+from recorders.backends.cloud_monitoring.client import _write_error
 from recorders.gcp import CloudMonitoringRecorder
 from tests.backends.cloud_monitoring.updates import LEADER, update
 
@@ -130,3 +134,22 @@ def test_metadata_gives_way_when_earlier_jobs_used_up_the_label_keys(clock, emul
     recorder.export(update(second))
     assert emulator.latest("goodput_ratio", run="b") == 0.8
     assert caplog.text.count("without the job's metadata") == 1
+
+
+def test_the_final_values_survive_a_quota_error(clock, recorder, emulator):
+    emulator.fail("RESOURCE_EXHAUSTED", times=3)
+    recorder.export(update(final=True, deadline=clock.now + 10))
+    assert emulator.latest("goodput_time") == 80
+
+
+@pytest.mark.parametrize(("code", "left"), [(13, [1, 2, 4]), (3, [0, 1, 2, 3, 4])])
+def test_after_a_partial_internal_error_only_the_failed_series_are_retried(code, left):
+    request = CreateTimeSeriesRequest.pb()(time_series=[{"unit": str(n)} for n in range(5)])
+    summary = CreateTimeSeriesSummary.pb()(total_point_count=5, success_point_count=2)
+    summary.errors.add(point_count=3).status.code = code
+    detail = Any()
+    detail.Pack(summary)
+    error = InternalServerError("Please retry.: timeSeries[1-2,4]", details=[detail])
+    failure = _write_error(error, request)
+    assert (failure.retryable, failure.points) == (code == 13, 3)
+    assert [int(series.unit) for series in request.time_series] == left
