@@ -28,26 +28,38 @@ _SENTENCES = {
 
 
 def counters(timelines: Iterable[Timeline]) -> dict[str, int]:
+    """Return the counters of those processes added up, without the ones that are zero."""
     total: Counter[str] = Counter()
     for timeline in timelines:
         state = timeline.state
-        total.update(state.counters)
+        # Most processes have none, and a training process counts its whole history every export.
+        if state.counters:
+            total.update(state.counters)
         total["lost_events"] += state.lost
         total["unnumbered_attempts"] += sum(not attempt.numbered for attempt in state.attempts)
-        if isinstance(carried := state.status.get("counters"), dict):
+        carried = state.status.get("counters")
+        if carried and isinstance(carried, dict):
             total.update({name: n for name, n in carried.items() if isinstance(n, int)})
     return dict(sorted((+total).items()))
 
 
-def unaccounted(timeline: Timeline) -> int:
+def _gap_ns(timeline: Timeline) -> int:
+    """Return the length of the process's gaps, in which events were lost."""
     state = timeline.state
-    return state.unaccounted + (0 if state.gap_start is None else state.last - state.gap_start)
+    open_ns = 0 if state.gap_start is None else state.last - state.gap_start
+    return state.unaccounted + open_ns
 
 
 def warnings(counts: dict[str, int], leaders: Iterable[Timeline]) -> list[str]:
+    """Return a sentence for each counter that a reader should know of.
+
+    Args:
+        counts: What `counters` gave.
+        leaders: The processes that were the leader.
+    """
     found = []
     if lost := counts.get("lost_events"):
-        seconds = duration(sum(map(unaccounted, leaders)) / 1e9)
+        seconds = duration(sum(map(_gap_ns, leaders)) / 1e9)
         found.append(
             f"{lost} event(s) were lost: the ring overran, or the journal could not be written or "
             f"is damaged. The gaps ({seconds} on the leader) count as other, never as productive."

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from recorders.analysis.timeline.timeline import Header
 from recorders.events import PHASES, Entry, Event
 from recorders.job.model import Job
-from recorders.journal.format import new_id
-from recorders.journal.stores.local import open_store
+from recorders.journal.file_names import new_id
+from recorders.journal.stores import open_store
 from recorders.journal.writer import write_journal
 
 SECOND = 10**9
@@ -29,6 +29,9 @@ class Scenario:
     step: float = 2.0
     #: The sigma of the log-normal factor on every step and phase.
     noise: float = 0.0
+    #: Every so many steps, one takes this much longer, as when it collects rollouts.
+    rollouts_every: int = 0
+    rollouts: float = 90.0
     accelerator_init: float = 20.0
     training_preparation: float = 15.0
     checkpoint_restore: float = 12.0
@@ -110,6 +113,8 @@ class _Death(Exception):
 class _Step:
     number: int
     first: bool
+    #: Seconds.
+    typical: float
     own: int = 0
     stalled: bool = False
 
@@ -219,10 +224,14 @@ class _Job:
                 self.waste(self.kept.pop()[1], self.payer)
         self.rolling_back, self.restored = False, 0
         self.record(Event.START_STEP, number)
-        self.current, self.stepped = _Step(number, first=not self.stepped), True
+        typical = plan.step
+        if plan.rollouts_every and number % plan.rollouts_every == 0:
+            typical += plan.rollouts
+        self.current = _Step(number, first=not self.stepped, typical=typical)
+        self.stepped = True
         if plan.prefetch_thread:
             self.record(Event.START_DATA_LOADING, thread=1)
-        self.work("step", plan.step, plan.warm_up if self.current.first else 0)
+        self.work("step", typical, plan.warm_up if self.current.first else 0)
         self.samples["step"] += 1
         if plan.prefetch_thread:
             self.record(Event.END_DATA_LOADING, thread=1)
@@ -237,7 +246,7 @@ class _Job:
             return
         own = step.own
         if step.first and not step.stalled:
-            excess = max(0, own - round(self.plan.step * SECOND))
+            excess = max(0, own - round(step.typical * SECOND))
             self.history.nanoseconds["program_startup"] += excess
             if self.restarting:
                 self.restarting.startup += excess

@@ -6,10 +6,10 @@ import itertools
 from recorders import _encoding
 from recorders.analysis.summarize import build_summary, leader_of
 from recorders.analysis.timeline.settings import Rates, StallLimits
-from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.analysis.timeline.timeline import Header, Liveness, Timeline
 from recorders.events import PHASES, Entry, Event
 from recorders.job.model import Job
-from recorders.journal.format import new_id
+from recorders.journal.file_names import new_id
 from tests.support.simulator import EPOCH, SECOND
 
 _ids = itertools.count()
@@ -78,14 +78,14 @@ def timeline(process, *, bounded=False, size=1024):
         result.feed(batch)
         if result.due:
             result.roll_up()
-    result.observe(None)
+    result.observe(Liveness())
     return result
 
 
 def running(process):
     """Its timeline while it still runs, as the process itself sees it."""
     result = timeline(process, bounded=True)
-    result.observe(process.now, direct=True)
+    result.observe(Liveness(now_ns=process.now, is_current=True))
     return result
 
 

@@ -62,7 +62,7 @@ def test_export_then_import_changes_nothing(tmp_path, end_step):
 
 @settings(quick, max_examples=60)
 @given(garbage())
-def test_nor_does_it_for_senseless_events(tmp_path_factory, processes):
+def test_export_then_import_changes_nothing_for_senseless_events(tmp_path_factory, processes):
     run = Run(History(processes).write(tmp_path_factory.mktemp("run"))).refresh()
     text = "".join(line for p in run.processes for line in jsonl.lines(p.timeline, p.entries()))
     if not any(process.timeline.state.attempts for process in run.processes):

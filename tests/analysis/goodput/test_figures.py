@@ -6,8 +6,12 @@ import random
 import pytest
 from pytest import approx
 
+from recorders import Event
+from recorders.analysis.goodput import breakdown
+from recorders.analysis.goodput.build import build_rank_ledger
 from recorders.analysis.timeline.settings import Rates
-from tests.support.timelines import Process, running, spent, summarize
+from tests.support.simulator import EPOCH, SECOND
+from tests.support.timelines import Process, check, running, spent, summarize, timeline
 
 
 def crashed(first=None, second=None, **header):
@@ -130,3 +134,48 @@ def test_accelerator_hours_and_money_follow_the_world_size():
 def test_a_price_given_to_the_reader_replaces_the_recorded_one():
     summary = summarize(*crashed(rates=Rates(price_per_accelerator_hour=7)), price_per_hour=3600)
     assert summary.cost == approx(summary.seconds)
+
+
+@pytest.mark.parametrize("logged_every", [1, 5])
+@pytest.mark.parametrize("last_comes", ["in the step", "after the step"])
+def test_amounts_of_micro_batches_are_summed_for_their_step(logged_every, last_comes):
+    process = Process()
+    for step in range(20):
+        values = {"tokens": 100} if step % logged_every == 0 else {}
+        process.record(Event.START_STEP, step)
+        for _ in range(3):
+            process.wait(0.25).record(Event.VALUES, values=values)
+        last = values if last_comes == "in the step" else {}
+        process.wait(0.25).record(Event.END_STEP, step, values=last)
+        process.record(Event.VALUES, values={} if last else values)
+    assert summarize(process.end()).throughput["tokens_per_second"] == approx(400)
+
+
+def test_a_window_says_nothing_of_what_came_after_it():
+    summary = summarize(*crashed(), since=10, until=50)
+    (attempt,) = summary.attempts
+    assert (summary.outcome, attempt.outcome, summary.phase) == ("running", "running", None)
+    assert (attempt.first_step, attempt.last_step, summary.last_step) == (11, 50, 50)
+
+
+def without(processes, *intervals):
+    """The summary without those intervals of seconds."""
+    ledger = build_rank_ledger([timeline(process) for process in processes])
+    exclude = [(EPOCH + since * SECOND, EPOCH + until * SECOND) for since, until in intervals]
+    summary = breakdown.summarize(processes[0].header.job, ledger, exclude=exclude)
+    check(summary)
+    return summary
+
+
+def test_excluded_downtime_is_in_no_category_window_or_incident():
+    summary = without(crashed(window_seconds=(100,)), (105, 120), (110, 125))
+    assert (summary.seconds["restart"], summary.incidents[0].downtime_seconds) == (10, 10)
+    assert (summary.elapsed_seconds, summary.excluded_seconds) == (160, 20)
+    assert summary.accelerator_hours * 3600 == approx(160)
+    assert summary.windows[0].elapsed_seconds == 80
+
+
+def test_steps_and_incidents_in_an_excluded_interval_are_left_out():
+    summary = without(crashed(), (10, 20), (90, 150), (500, 600), (40, 30))
+    assert spent(summary) == {"productive": 100, "wasted_progress": 10}
+    assert (summary.kept_steps, summary.step_time.count, summary.incidents) == (100, 110, ())

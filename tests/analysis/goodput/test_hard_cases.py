@@ -148,6 +148,6 @@ def test_the_work_of_a_summary_grows_in_step_with_the_trouble(kind):
     assert work[1] < 10 * work[0]
 
 
-def test_so_does_the_journal():
+def test_the_journal_grows_in_step_with_the_rollbacks():
     sizes = [sum(map(len, journal_bytes(*many("rollbacks", n)[0]))) for n in (1000, 4000)]
     assert sizes[1] < 5 * sizes[0]

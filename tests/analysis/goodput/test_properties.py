@@ -32,6 +32,8 @@ _DETAILS = {
     Event.FAILURE: [{"type": "Error"}, {"fatal": False}, {}],
     Event.EXIT: [{"signal": "SIGTERM"}, {"code": 1}, {"code": 0}],
     Event.HEARTBEAT: [{}, {}, {"clock_shift_ns": -50 * SECOND}, {"follows": None}],
+    Event.WARNING: [{"message": "I cannot tell."}, {}],
+    Event.CAPACITY: [{"accelerators": 8}, {"accelerators": 0}, {"slices": 2, "total_slices": 4}],
     Event.SECTION_TIME: [{"seconds": 0.25}],
 }
 
@@ -133,7 +135,7 @@ def test_categories_are_never_negative_and_add_up_in_any_window(processes, dice)
 
 @quick
 @given(garbage(), st.randoms(use_true_random=True), st.booleans())
-def test_they_do_while_the_job_runs_too(processes, dice, direct):
+def test_windows_add_up_while_the_job_runs(processes, dice, direct):
     timelines = [timeline(process) for process in processes]
     for found, process in list(zip(timelines, processes, strict=True))[-dice.choice([1, 2]) :]:
         found.observe(process.now + dice.choice([0, 3, 5000]) * SECOND, direct=direct)
@@ -142,7 +144,9 @@ def test_they_do_while_the_job_runs_too(processes, dice, direct):
 
 @quick
 @given(garbage(), st.randoms(use_true_random=True))
-def test_they_do_where_a_training_process_has_forgotten_the_detail(monkeypatch, processes, dice):
+def test_windows_add_up_where_a_training_process_has_forgotten_the_detail(
+    monkeypatch, processes, dice
+):
     monkeypatch.setattr(timeline_module, "_KEPT_RECORDS", 5)
     monkeypatch.setattr(timeline_module, "_KEPT_ROWS", 2)
     timelines = [sealed_at_random(process, dice, bounded=True)[0] for process in processes]
@@ -151,7 +155,7 @@ def test_they_do_where_a_training_process_has_forgotten_the_detail(monkeypatch, 
 
 @quick
 @given(garbage())
-def test_no_second_is_on_two_bills_and_none_is_productive(processes):
+def test_incidents_never_overlap_and_hold_no_productive_time(processes):
     summary = summarize(*processes)
     for incident in summary.incidents:
         assert min(v for k, v in vars(incident).items() if k.endswith("seconds")) >= 0
@@ -165,7 +169,7 @@ def test_no_second_is_on_two_bills_and_none_is_productive(processes):
 @quick
 @given(garbage(), st.randoms(use_true_random=True))
 @example(mess(5_124_654_614_244_139_630_329_856, [42]), random.Random(0))  # A gap in a first step.
-def test_chunks_seals_rollups_and_order_of_reading_change_nothing(processes, dice):
+def test_chunks_rollups_and_order_of_reading_change_nothing(processes, dice):
     plain = [timeline(process) for process in processes]
     sealed, rollups = zip(*(sealed_at_random(p, dice) for p in processes), strict=True)
     live = [sealed_at_random(process, dice, bounded=True)[0] for process in processes]
@@ -187,7 +191,7 @@ def test_chunks_seals_rollups_and_order_of_reading_change_nothing(processes, dic
 
 @quick
 @given(garbage(), st.randoms(use_true_random=True))
-def test_losing_any_records_leaves_the_books_balanced(processes, dice):
+def test_losing_any_records_still_leaves_windows_that_add_up(processes, dice):
     timelines = [Timeline(process.header) for process in processes]
     for found, process in zip(timelines, processes, strict=True):
         for batch in chopped(process, dice):

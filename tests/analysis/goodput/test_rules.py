@@ -1,8 +1,12 @@
 """Timelines with known answers, for each accounting rule."""
 
+from dataclasses import replace
+
 import pytest
 
 from recorders import Event
+from recorders.analysis.goodput import breakdown
+from recorders.analysis.goodput.build import build_rank_ledger
 from recorders.analysis.timeline.settings import StallLimits
 from tests.support.timelines import Process, bill, running, spent, summarize, timeline
 
@@ -302,7 +306,7 @@ def test_starting_over_after_a_completed_attempt_is_a_new_run():
     assert warned(summary, "new run under an old name")
 
 
-def test_so_is_training_after_a_process_that_completed_without_a_step():
+def test_training_after_a_process_that_completed_without_a_step_is_a_new_run():
     summary = summarize(Process().wait(5).end(), Process(9000).steps(1, 20).end())
     assert spent(summary) == {"productive": 20}
 
@@ -375,6 +379,11 @@ def test_a_finished_job_reads_the_same_an_hour_later():
         ("end signal", "completed", None),
         ("caught end", "completed", None),
         ("status", "failed", "exit code 3"),
+        ("end status", "failed", "exit code 3"),
+        ("end abort", "terminated", "SIGABRT"),
+        ("end resume", "killed", None),
+        ("end resume fail", "failed", "RuntimeError"),
+        ("fail end resume", "failed", "RuntimeError"),
         ("", "killed", None),
     ],
 )
@@ -386,6 +395,8 @@ def test_outcomes(ending, outcome, reason):
             "fail": (Event.FAILURE, {"type": "RuntimeError"}),
             "caught": (Event.FAILURE, {"type": "RuntimeError", "fatal": False}),
             "signal": (Event.EXIT, {"signal": "SIGTERM"}),
+            "abort": (Event.EXIT, {"signal": "SIGABRT"}),
+            "resume": (Event.RESUME_JOB, {}),
             "status": (Event.EXIT, {"code": 3}),
         }[action]
         process.record(event, details=details)
@@ -427,3 +438,118 @@ def test_a_thousand_epochs_with_evaluation_count_nothing_twice(end_step):
     summary = summarize(process.end())
     assert spent(summary) == {"productive": 5000, "evaluation": 2000, "checkpoint_save": 300}
     assert summary.step_time.p50 == summary.step_time.max == 1
+
+
+# Starting again inside one process.
+
+
+@pytest.mark.parametrize("phase", ["accelerator_init", "training_preparation", "elastic_reinit"])
+def test_going_back_after_initialising_again_is_a_rollback(phase):
+    process = Process().steps(1, 30).phase("elastic_wait", 40).phase(phase, 7).steps(21, 40)
+    summary = summarize(process.end())
+    (incident,) = summary.incidents
+    assert (incident.kind, incident.cause) == ("rollback", "reinitialization")
+    assert bill(incident) == (0, 0, 47, 0, 10)
+    assert incident.seconds == summary.elapsed_seconds - summary.seconds["productive"]
+
+
+def test_initialising_again_and_going_on_wastes_nothing():
+    summary = summarize(Process().steps(1, 30).phase("accelerator_init", 7).steps(31, 40).end())
+    assert (summary.redone_steps, summary.incidents) == (0, ())
+
+
+@pytest.mark.parametrize("between", [[], [Event.END_JOB, Event.START_JOB]])
+def test_a_count_that_is_reset_on_purpose_wastes_nothing(between):
+    process = Process().steps(1, 30)
+    for event in between:
+        process.record(event)
+    process.phase("training_preparation", 2).record(Event.RESET_STEPS).steps(1, 20).end()
+    summary = summarize(process)
+    assert spent(summary) == {"productive": 50, "training_preparation": 2}
+    assert (summary.warnings, summary.disruptions) == ((), 0)
+
+
+def test_a_paused_step_is_resumed_and_the_pause_is_unlabelled():
+    process = Process().steps(1, 9).record(Event.START_STEP, 10).wait(0.5)
+    summary = summarize(process.record(Event.PAUSE_STEP, 10).wait(20).step(10, 0.5).end())
+    assert spent(summary) == {"productive": 10, "other": 20}
+    assert (summary.kept_steps, summary.step_time.max, summary.counters) == (10, 1, {})
+
+
+def test_a_paused_first_step_does_not_say_where_an_attempt_resumed():
+    second = Process(50).record(Event.START_STEP, 1).record(Event.PAUSE_STEP, 1)
+    summary = summarize(Process().steps(1, 50), second.steps(41, 60).end())
+    assert (summary.redone_steps, summary.attempts[1].first_step) == (10, 41)
+
+
+def test_a_resumed_job_counts_what_followed_its_end():
+    process = Process().steps(1, 10).end().wait(2).record(Event.RESUME_JOB)
+    summary = summarize(process.phase("checkpoint_save", 5).end())
+    assert spent(summary) == {"productive": 10, "other": 2, "checkpoint_save": 5}
+    assert [attempt.outcome for attempt in summary.attempts] == ["completed"]
+
+
+# A new process's start-up.
+
+
+@pytest.mark.parametrize(("age", "downtime"), [(0, 100), (40, 60), (102, 0), (5000, 100)])
+def test_the_time_after_the_new_process_began_is_start_up(age, downtime):
+    second = Process(110, process_age_seconds=age, job={"pid": 2}).steps(11, 20).end()
+    summary = summarize(Process(process_age_seconds=30).steps(1, 10), second)
+    startup = 100 - downtime
+    assert summary.seconds["restart"] == downtime
+    assert summary.seconds["training_preparation"] == summary.attempts[1].launch_seconds == startup
+    assert bill(summary.incidents[0]) == (0, downtime, startup, 0, 0)
+
+
+# A wait between steps.
+
+
+@pytest.mark.parametrize(("waited", "claimed"), [(600, 600), (600, 9000), (4000, 4000)])
+def test_a_diagnosed_wait_between_steps_is_a_stall_in_full(waited, claimed):
+    process = Process()
+    for step in range(10):
+        process.wait(1).step(step)
+    ledger = build_rank_ledger([timeline(process.wait(waited).fail().end())])
+    attempt = replace(ledger.attempts[0], final_wait_ns=claimed * 10**9)
+    summary = breakdown.summarize(process.header.job, replace(ledger, attempts=[attempt]))
+    assert spent(summary) == {"productive": 10, "other": 10, "stall": waited}
+    assert bill(summary.incidents[0]) == (waited, 0, 0, 0, 0)
+
+
+# Unsaved work.
+
+
+@both_ways
+def test_unsaved_work_is_the_productive_time_since_the_last_save(end_step):
+    process = Process(end_step=end_step).steps(1, 50).phase("checkpoint_save", 3).steps(51, 60)
+    process.step(61, 201).phase("evaluation", 9).steps(62, 70).record(Event.START_STEP, 71)
+    assert summarize(process.wait(0.5).fail()).unsaved_seconds == 20
+
+
+def test_a_save_that_raised_holds_nothing():
+    process = Process().steps(1, 50).phase("checkpoint_save", 3).steps(51, 70)
+    process.phase("checkpoint_save", 3).record(Event.FAILURE, details={"phase": "checkpoint_save"})
+    assert summarize(process).unsaved_seconds == 20
+
+
+def test_a_background_save_holds_the_steps_before_it_began_once_it_ends():
+    process = Process().steps(1, 50)
+    with process.inside("checkpoint_save", thread=1):
+        assert summarize(process.steps(51, 60)).unsaved_seconds == 60
+    assert summarize(process.steps(61, 70)).unsaved_seconds == 20
+
+
+def test_the_work_that_an_attempt_resumed_from_was_saved_even_if_unrecorded():
+    attempts = [Process().steps(1, 50), Process(60).steps(41, 55), Process(90).wait(1).beat()]
+    assert summarize(*attempts).unsaved_seconds == 15
+
+
+# What hooks say.
+
+
+def test_a_hooks_warning_is_shown_once():
+    processes = [Process(at).steps(at, at + 4) for at in (0, 5)]
+    for process in processes * 2:
+        process.record(Event.WARNING, details={"message": "I cannot tell steps apart."})
+    assert summarize(*processes).warnings == ("I cannot tell steps apart.",)

@@ -36,6 +36,10 @@ SCENARIOS = {
     "early deaths": replace(CRASHING, early_deaths=0.6),
     "clock jumps": replace(CRASHING, clock_jumps=0.6),
     "noise": replace(CRASHING, noise=0.2),
+    "recurring work": replace(CRASHING, rollouts_every=25, between_failures=2500, rollbacks=0.002),
+    "recurring work and stalls": replace(
+        CRASHING, rollouts_every=25, between_failures=2500, stalls=0.002, hangs=0.5
+    ),
     "everything": EVERYTHING,
 }
 
