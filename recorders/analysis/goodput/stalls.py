@@ -13,12 +13,11 @@ from recorders.analysis.timeline.state import (
     OTHER,
     RECENT,
     STEP,
-    AttemptState,
     StallCandidate,
 )
 
-#: By label, period and remainder of the step number: the typical time of work that recurs there.
-_Schedule = dict[tuple[str, int, int], int]
+#: By label, period and remainder of the step number: self times of the work that recurs there.
+_Schedule = dict[tuple[str, int, int], list[int]]
 
 
 class StallJudge:
@@ -42,10 +41,12 @@ class StallJudge:
             if timeline is not self._latest.timeline:
                 for name, label in timeline.state.labels.items():
                     self._hindsight[name] = self._hindsight.get(name) or label.samples()
-        self._schedule: _Schedule = {}
-        for attempt in attempts[:-1]:
-            self._schedule |= _schedule_of(attempt.state)
-        self._latest_schedule = _schedule_of(self._latest.state)
+        self._latest_schedule = _schedule_of(self._latest)
+        samples: _Schedule = {}
+        for schedule in (*map(_schedule_of, attempts[:-1]), self._latest_schedule):
+            for key, self_ns in schedule.items():
+                samples.setdefault(key, []).extend(self_ns)
+        self._scheduled = {key: median(self_ns) for key, self_ns in samples.items()}
         #: By label: the samples of the latest process that verdicts have rested on so far.
         self._consulted: dict[str, list[int]] = {}
         for attempt, following in itertools.pairwise(attempts):
@@ -57,7 +58,7 @@ class StallJudge:
 
     def is_current(self) -> bool:
         """Return whether the verdicts on all but the latest attempt still hold."""
-        return self._latest_schedule == _schedule_of(self._latest.state) and all(
+        return self._latest_schedule == _schedule_of(self._latest) and all(
             samples == self._latest_samples(label)
             for label, samples in self._consulted_for_earlier.items()
         )
@@ -124,8 +125,7 @@ class StallJudge:
             return 0
         due = (
             typical_ns
-            for schedule in (self._schedule, self._latest_schedule)
-            for (label, period, remainder), typical_ns in schedule.items()
+            for (label, period, remainder), typical_ns in self._scheduled.items()
             if label == span.label and span.step % period == remainder
         )
         return max(due, default=0)
@@ -143,13 +143,15 @@ class StallJudge:
             self._earlier[label] = (self._earlier.get(label, []) + samples)[-RECENT:]
 
 
-def _schedule_of(state: AttemptState) -> _Schedule:
+def _schedule_of(attempt: AttemptLedger) -> _Schedule:
     """Return the attempt's work that recurs by step number, which a restart does not disturb."""
-    return {
-        (work.label, work.period, work.last % work.period): work.typical_ns
-        for work in state.recurrences
-        if state.numbered and work.unit == "step" and work.period > 1
-    }
+    schedule: _Schedule = {}
+    for work in attempt.state.recurrences:
+        if attempt.state.numbered and work.unit == "step" and work.period > 1:
+            # A running attempt gives a fixed figure, or each new sample would undo every verdict.
+            self_ns = [work.typical_ns] if attempt.outcome == "running" else work.recent_ns
+            schedule[work.label, work.period, work.last % work.period] = self_ns
+    return schedule
 
 
 def _samples_without(samples: list[int], span: StallCandidate) -> list[int]:

@@ -8,11 +8,13 @@ the work's length and not with the label's median. A new pace is a recurrence wi
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from recorders._encoding import NO_STEP
 from recorders.analysis.timeline.histogram import median
 from recorders.analysis.timeline.state import (
+    RECENT,
     RECURRENCES,
     LearnedWork,
     PeriodUnit,
@@ -40,7 +42,10 @@ def find_due(recurrences: Sequence[Recurrence], span: StallCandidate) -> list[Re
     return [
         work
         for work in recurrences
-        if work.label == span.label and _is_due(work, _distance(work.unit, work.last, span))
+        if work.label == span.label
+        and _is_due(work, _distance(work.unit, work.last, span))
+        # An inexact period fits many spans, so the length must fit too.
+        and (work.is_exact or span.own <= max(work.recent_ns) * _SIMILAR_FACTOR)
     ]
 
 
@@ -50,7 +55,7 @@ def note_occurrence(work: Recurrence, span: StallCandidate, *, is_stall: bool) -
         return
     work.last = _place(work.unit, span)
     if not is_stall:
-        work.recent_ns = [*work.recent_ns, span.own][-RECURRENCES:]
+        work.recent_ns = [*work.recent_ns, span.own][-RECENT:]
 
 
 def learn(candidates: Sequence[StallCandidate]) -> tuple[Recurrence, list[StallCandidate]] | None:
@@ -86,7 +91,7 @@ def learn(candidates: Sequence[StallCandidate]) -> tuple[Recurrence, list[StallC
             spans.append(span)
     spans.reverse()
     work.since_ns = spans[0].start
-    work.recent_ns = [span.own for span in spans[-RECURRENCES:]]
+    work.recent_ns = [span.own for span in spans[-RECENT:]]
     work.typical_ns = median(work.recent_ns)
     return work, spans
 
@@ -104,7 +109,8 @@ def _periods(similar: Sequence[StallCandidate]) -> Iterator[_Period]:
     if by_ordinal == 1:
         yield "ordinal", 1, True
     # Step numbers keep their rhythm across rollbacks and restarts.
-    by_step = _exact_period([span.step for span in similar if span.step != NO_STEP])
+    steps = [span.step for span in similar if span.step != NO_STEP]
+    by_step = _exact_period(steps) or _period_across_rollbacks(steps[-RECURRENCES:])
     if by_step:
         yield "step", by_step, True
     if by_ordinal:
@@ -126,6 +132,14 @@ def _exact_period(places: Sequence[int]) -> int | None:
         if period > 0 and all(place - period * n in known for n in range(1, RECURRENCES - 1)):
             return period
     return None
+
+
+def _period_across_rollbacks(steps: Sequence[int]) -> int | None:
+    """Return the period of steps that rise evenly, except where some were done again."""
+    differences = [later - earlier for earlier, later in itertools.pairwise(steps)]
+    period = math.gcd(*differences)
+    is_steady = period > 1 and max(differences) == period and differences.count(period) > 1
+    return period if len(steps) == RECURRENCES and is_steady else None
 
 
 def _place(unit: PeriodUnit, span: StallCandidate) -> int:

@@ -120,3 +120,13 @@ def test_a_watchdog_suspects_only_the_first_few(step, seconds, is_stall, learned
 
 def test_a_watchdog_has_nothing_to_take_back_of_work_that_was_always_long():
     assert running(Process().steps(1, 20, 100)).learned_work() == []
+
+
+def test_a_rollback_does_not_hide_the_period():
+    process = loop(every(20), 62).phase("checkpoint_restore", 1)
+    assert stalled_steps(loop(every(20) | {119: 90}, first=60, process=process).end()) == [119]
+
+
+def test_a_much_longer_wait_near_work_of_a_varying_period_is_a_stall():
+    long_steps = dict.fromkeys((20, 51, 80, 112, 141, 173), 90) | {169: 500}
+    assert stalled_steps(loop(long_steps).end()) == [169]

@@ -75,9 +75,11 @@ def test_every_category_and_bill_is_the_true_one(name, end_step):
         assert_true(summarize(*history.processes), history, scenario)
 
 
-def test_without_noise_or_skew_the_ledger_is_right_to_the_nanosecond():
+@pytest.mark.parametrize("rollouts_every", [0, 25])
+def test_without_noise_or_skew_the_ledger_is_right_to_the_nanosecond(rollouts_every):
+    exact = replace(EVERYTHING, noise=0, skew=0, rollouts_every=rollouts_every)
     for seed in range(4):
-        history = simulate(replace(EVERYTHING, noise=0, skew=0, end_step=bool(seed % 2)), seed)
+        history = simulate(replace(exact, end_step=bool(seed % 2)), seed)
         found = summarize(*history.processes).nanoseconds
         assert {name: amount for name, amount in found.items() if amount} == +history.nanoseconds
 
