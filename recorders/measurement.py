@@ -6,29 +6,29 @@ measurement.record(Event.START_STEP, step)
 
 from __future__ import annotations
 
+import contextlib
 import os
-import threading
-import time
+import weakref
 from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from recorders._threads import THREAD_PREFIX
-from recorders.capture import ring_writer
+from recorders._threads import BackgroundThread
+from recorders.capture import hot_path, ring_writer
 from recorders.capture.blocks import call, phase, section
-from recorders.capture.drain_thread import blank_summary
 from recorders.capture.exceptions import record_failure, record_signal
-from recorders.capture.exit_hooks import Exits
+from recorders.capture.exit_hooks import ExitHooks
+from recorders.capture.hot_path import SpanObserver, record
+from recorders.capture.live_summary import blank_summary
 from recorders.capture.pipeline import Pipeline
-from recorders.capture.ring_writer import record, record_at
-from recorders.capture.stack_dumps import Dumper
+from recorders.capture.ring_writer import record_at, record_progress
 from recorders.config.load import load_config
 from recorders.config.schema import Config, check_run_name
 from recorders.events import Event
 from recorders.job.identity import identify
 from recorders.job.model import Job
 from recorders.journal import host
-from recorders.journal.stores.local import run_location
+from recorders.journal.stores.locations import run_location
 from recorders.registry import create_recorders
 from recorders.summary import Summary
 
@@ -38,8 +38,10 @@ if TYPE_CHECKING:
     from recorders.base import Recorder
 
 __all__ = [
+    "BackgroundThread",
     "Event",
     "Measurement",
+    "SpanObserver",
     "call",
     "current",
     "define_flags",
@@ -48,52 +50,79 @@ __all__ = [
     "record",
     "record_at",
     "record_failure",
+    "record_progress",
     "record_signal",
     "section",
     "shutdown",
 ]
 
 _current: Measurement | None = None
-_launched = False
-_follows_forks = False
+#: The latest measurement, running or not. None before the first.
+_latest: weakref.ref[Measurement] | None = None
 
 
 class Measurement:
     """A running measurement. As a context manager it records the job's start, end and outcome."""
 
     def __init__(self, config: Config, job: Job, recorders: Mapping[str, Recorder]) -> None:
-        self.config, self.job = config, job
+        self.config = config
+        self.job = job
         #: `DIR/RUN`, as `recorders report` takes it.
         self.run_dir = run_location(config.dir, job.run)
-        self._over = self._forked = False
-        self._capture = Pipeline(config, job, self.run_dir, recorders)
-        self._pump = self._capture.pump
-        self._exits = Exits(
-            self.shutdown, self._pump.stepped_since, handle_sigterm=config.handle_sigterm
+        self._is_over = False
+        self._has_stopped = False
+        pipeline = Pipeline(config, job, self.run_dir, recorders)
+        #: None once all that is left is the final summary.
+        self._pipeline: Pipeline | None = pipeline
+        self._final_summary = blank_summary(job)
+        self._exit_hooks: ExitHooks | None = ExitHooks(
+            self.shutdown, pipeline.has_stepped_since, handle_sigterm=config.handle_sigterm
         )
-        self._capture.intake.on_job_event = self._on_job_event
+        pipeline.writer.on_job_event = self._on_job_event
+
+    @property
+    def observer(self) -> SpanObserver | None:
+        """The trainer hook that sees phases and sections. There is one at most, until shutdown."""
+        return self._pipeline.writer.observer if self._pipeline else None
+
+    @observer.setter
+    def observer(self, observer: SpanObserver | None) -> None:
+        if self._pipeline and _current is self:
+            self._pipeline.writer.observer = observer
+            hot_path.observe(observer)
 
     def summary(self) -> Summary:
-        """The state so far. In the leader it covers the earlier attempts too."""
-        # A forked child shares the parent's ring, and has a copy of its locks.
-        return blank_summary(self.job) if self._forked else self._pump.summary()
+        """Returns the state so far. In the leader it covers the earlier attempts too."""
+        pipeline = self._pipeline
+        return pipeline.summary() if pipeline else self._final_summary
+
+    def flush(self) -> None:
+        """Waits until the journal and every recorder have had all that is recorded so far.
+
+        It waits `shutdown_seconds` at most, and the measurement goes on.
+        """
+        if self._pipeline and not self._is_over:
+            self._pipeline.flush()
 
     def shutdown(self) -> None:
         """Ends the job if it is open, and waits `shutdown_seconds` at most for the recorders."""
         global _current
-        if self._over:
+        pipeline = self._pipeline
+        if self._is_over or not pipeline:
             return
-        self._over = True
-        self._exits.note_current_exception()
-        if _current is self:
-            _current = None
-            ring_writer.attach(None)
-        self._exits.remove()
-        deadline = time.monotonic() + self.config.shutdown_seconds
-        self._pump.stop(deadline)
-        if threading.current_thread().name.startswith(THREAD_PREFIX):
-            return  # A recorder asked for it, and must return before it can be closed.
-        self._pump.thread.join(max(0.0, deadline - time.monotonic()))
+        self._is_over = True
+        try:
+            if self._exit_hooks:
+                self._exit_hooks.record_current_exception()
+            pipeline.writer.announce_ending(failed=False)
+        finally:
+            pipeline.writer.forget_callbacks()
+            if _current is self:
+                _current = None
+                ring_writer.attach(None)
+            self._remove_exit_hooks()
+            pipeline.stop()
+            self._has_stopped = not pipeline.is_running
 
     def __enter__(self) -> Measurement:
         if _current is self:
@@ -109,27 +138,48 @@ class Measurement:
             self.shutdown()
 
     def _on_job_event(self, event: Event) -> None:
+        if not self._exit_hooks:
+            return
         if event is Event.START_JOB:
-            self._exits.job_started()
+            self._exit_hooks.job_started()
         else:
-            self._exits.note_current_exception()
+            self._exit_hooks.record_current_exception()
 
-    def _leave_to_parent(self) -> None:
-        self._over = self._forked = True
-        self._exits.remove()
-        self._capture.dumper.stop(forked=True)
-        self._capture.release(False)
+    def _remove_exit_hooks(self) -> None:
+        if self._exit_hooks:
+            self._exit_hooks.remove()
+            self._exit_hooks = None
+
+    def _keep_only_summary(self) -> None:
+        """Lets go of the timelines, so that a sweep may keep all its finished measurements."""
+        if self._pipeline and self._has_stopped:
+            with contextlib.suppress(Exception):
+                self._final_summary = self._pipeline.summary()
+                self._pipeline = None
+
+    def _forget_in_child(self) -> None:
+        pipeline = self._pipeline
+        self._is_over = True
+        self._pipeline = None
+        self._remove_exit_hooks()
+        if pipeline:
+            pipeline.forget_in_child()
 
 
 def initialize(config: Any = None, /, **keys: Any) -> Measurement:
     """Starts measuring this process, after shutting down an earlier measurement.
 
-    `config` is a mapping, an object with a `recorder_type` attribute, absl `FlagValues`, or the
-    path of a TOML, YAML or JSON file. docs/configuration.md lists the keys.
+    After this returns, nothing raises into training or blocks it.
 
-    Raises `ConfigError` for a bad configuration. After this returns, nothing raises or blocks.
+    Args:
+        config: A mapping, an object with a `recorder_type` attribute, absl `FlagValues`, or the
+            path of a TOML, YAML or JSON file.
+        **keys: Config keys, which win over `config`. docs/configuration.md lists them.
+
+    Raises:
+        ConfigError: The configuration is bad. The message names the key and the fix.
     """
-    global _current, _launched, _follows_forks
+    global _current, _latest
     if "config" in keys and config is None:
         config = keys.pop("config")
     settings = load_config(config, keys, os.environ)
@@ -137,21 +187,25 @@ def initialize(config: Any = None, /, **keys: Any) -> Measurement:
     check_run_name(job.run)
     recorders = create_recorders(settings)
     shutdown()
-    _current = measurement = Measurement(settings, job, recorders)
-    ring_writer.attach(measurement._capture.intake)
-    if not _follows_forks:
-        _follows_forks = True
-        os.register_at_fork(
-            before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child
-        )
-    if not _launched and (launched := host.launch_time(os.environ)) is not None:
-        record_at(launched, Event.LAUNCH)
-    _launched = True
+    is_first = _latest is None
+    if _latest and (previous := _latest()):
+        previous._keep_only_summary()
+    measurement = Measurement(settings, job, recorders)
+    assert measurement._pipeline
+    _current = measurement
+    _latest = weakref.ref(measurement)
+    ring_writer.attach(measurement._pipeline.writer)
+    if is_first:
+        # A strong reference would keep our modules alive until Python, as it exits, sets their
+        # globals to None, under finalizers that still call them.
+        os.register_at_fork(after_in_child=weakref.proxy(_forget_in_child))
+        if (launched_mono_ns := host.launch_time(os.environ)) is not None:
+            record_at(launched_mono_ns, Event.LAUNCH)
     return measurement
 
 
 def current() -> Measurement | None:
-    """The running measurement. A forked child has none until it calls `initialize` itself."""
+    """Returns the running measurement. A forked child has none until it calls `initialize`."""
     return _current
 
 
@@ -162,30 +216,21 @@ def shutdown() -> None:
 
 
 def define_flags(flag_values: FlagValues | None = None) -> None:
-    """Defines absl's `--recorder_type` and `--recorder_spec`. Calling it twice is harmless."""
+    """Defines absl's `--recorder_type` and `--recorder_spec`. Calling it twice is harmless.
+
+    Args:
+        flag_values: Where to define them. The default is `absl.flags.FLAGS`.
+    """
     from recorders.config import absl_flags
 
     absl_flags.define_flags(flag_values)
 
 
-_forking: list[Dumper] = []
-
-
-def _before_fork() -> None:
-    if measurement := _current:
-        measurement._capture.dumper.before_fork()
-        _forking.append(measurement._capture.dumper)
-
-
-def _after_fork() -> None:
-    if _forking:
-        _forking.pop().after_fork()
-
-
-def _in_child() -> None:
+def _forget_in_child() -> None:
     global _current
-    _forking.clear()
+    _current = None
     ring_writer.attach(None)
-    if _current:
-        measurement, _current = _current, None
-        measurement._leave_to_parent()
+    # That includes one which another thread was shutting down.
+    measurement = _latest() if _latest else None
+    if measurement and not measurement._has_stopped:
+        measurement._forget_in_child()

@@ -7,34 +7,39 @@ import queue
 import time
 from collections.abc import Callable
 
+#: A longer timeout overflows the platform's clock, so a long wait is made of several.
+_LONGEST_WAIT_SECONDS = 86400.0
+
 
 class Wakeup:
-    """For one waiting thread. Rings that come before it waits count as one."""
+    """For one waiting thread. Notifications that come before it waits count as one."""
 
     def __init__(self) -> None:
-        self._rings: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._reasons: queue.SimpleQueue[object] = queue.SimpleQueue()
         #: Takes a reason, or None. It is a C function that never blocks, so nothing interrupts it.
-        self.ring = self._rings.put
+        self.notify = self._reasons.put
 
     def wait(
         self, seconds: float | None = None, matters: Callable[[object], bool] = lambda reason: True
     ) -> bool:
-        """Says whether it rang for a reason that matters."""
-        end = None if seconds is None else time.monotonic() + seconds
+        """Waits for a reason that matters, and says whether one came in time."""
+        deadline = None if seconds is None else time.monotonic() + seconds
         # Before Python 3.13, a timed `get` can wait for ever when its time runs out just as it
         # begins, unless a `get` has found the queue empty since the last `put`.
-        while not any(map(matters, self._clear())):
-            left = None if end is None else end - time.monotonic()
-            if left is not None and left <= 0:
-                return False
+        while not any(map(matters, self._take_all())):
+            timeout = None
+            if deadline is not None:
+                timeout = min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS)
+                if timeout <= 0:
+                    return False
             with contextlib.suppress(queue.Empty):
-                if matters(self._rings.get(timeout=left)):
+                if matters(self._reasons.get(timeout=timeout)):
                     break
         return True
 
-    def _clear(self) -> set[object]:
+    def _take_all(self) -> set[object]:
         reasons = set()
         with contextlib.suppress(queue.Empty):
             while True:
-                reasons.add(self._rings.get_nowait())
+                reasons.add(self._reasons.get_nowait())
         return reasons

@@ -12,12 +12,13 @@ from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from recorders._encoding import call_name, clip
-from recorders.capture import exceptions, ring_writer
+from recorders.capture import exceptions, hot_path, ring_writer
+from recorders.capture.exception_details import origin
 from recorders.events import PHASES, Event
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _CUSTOM = (Event.START_CUSTOM_BADPUT_EVENT, Event.END_CUSTOM_BADPUT_EVENT)
-_CACHED = 1024
+_CACHED_BLOCKS = 1024
 _call_ids = itertools.count(1)
 
 
@@ -44,7 +45,7 @@ class Block(contextlib.AbstractContextManager[None]):
         return cast(_F, called)
 
 
-class _Span(ring_writer.Marker, Block):
+class _Span(hot_path.Marker, Block):
     __slots__ = ("_shown",)
 
     def __init__(self, events: tuple[Event, Event], name: str | None, shown: str) -> None:
@@ -53,7 +54,7 @@ class _Span(ring_writer.Marker, Block):
 
     def raised(self, exception: BaseException) -> None:
         if not isinstance(exception, exceptions.CONTROL_FLOW):
-            exceptions.origin(exception).setdefault("phase", clip(self._shown))
+            origin(exception).setdefault("phase", clip(self._shown))
 
 
 def _text(name: object) -> str:
@@ -63,25 +64,33 @@ def _text(name: object) -> str:
         return "unnamed"
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(_CACHED_BLOCKS)
 def _phase(name: str) -> Block:
     if events := PHASES.get(name.lower()):
         return _Span(events, None, name.lower())
     return _Span(_CUSTOM, name, name)
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(_CACHED_BLOCKS)
 def _section(name: str) -> Block:
     return _Span((Event.START_SECTION, Event.END_SECTION), name, name)
 
 
 def phase(name: str) -> Block:
-    """Time that is not training, such as `data_loading`. An unknown name is a custom phase."""
+    """Returns a context manager and decorator that marks time that is not training.
+
+    Args:
+        name: A built-in phase, such as `data_loading`. Any other name makes a custom phase.
+    """
     return _phase(name if type(name) is str else _text(name))
 
 
 def section(name: str) -> Block:
-    """A timed part of a step, still productive. `sync` means waiting for other ranks."""
+    """Returns a context manager and decorator that times a part of a step. It stays productive.
+
+    Args:
+        name: Any name. `sync` means waiting for other ranks.
+    """
     return _section(name if type(name) is str else _text(name))
 
 
@@ -89,7 +98,9 @@ class _Call(Block):
     __slots__ = ("_actor", "_endpoint", "_name", "_open")
 
     def __init__(self, actor: str, endpoint: str) -> None:
-        self._actor, self._endpoint, self._name = actor, endpoint, call_name(actor, endpoint)
+        self._actor = actor
+        self._endpoint = endpoint
+        self._name = call_name(actor, endpoint)
         # Concurrent uses have the same name, so it does not matter which of them ends which id.
         self._open: list[int] = []
 
@@ -107,14 +118,19 @@ class _Call(Block):
             ):
                 exceptions.call_failed(exception, self._actor, self._endpoint)
         except Exception:
-            ring_writer.count("bad_events")
+            hot_path.count("bad_events")
         self._write(Event.END_CALL, self._open.pop() if self._open else 0)
 
     def _write(self, event: Event, number: int) -> None:
-        if target := ring_writer.current():
-            target.write(monotonic_ns(), number, target.tag(event, self._name))
+        if writer := ring_writer.current():
+            writer.cursor.write(monotonic_ns(), number, writer.tag(event, self._name))
 
 
 def call(*, actor: str, endpoint: str) -> Block:
-    """Marks who is running what, so that a failure or a death inside names both."""
+    """Returns a context manager and decorator, so that a failure inside names the call.
+
+    Args:
+        actor: Who is running, such as a class of workers.
+        endpoint: What it is running, such as a method.
+    """
     return _Call(_text(actor), _text(endpoint))

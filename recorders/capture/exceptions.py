@@ -1,135 +1,134 @@
-"""Records exceptions, with the phase and the call that they came from."""
+"""Records exceptions, exit codes and signals as the way in which an attempt ends."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import signal
-from types import TracebackType
 from typing import Any
 
 from recorders._encoding import clip
 from recorders._text import printable
-from recorders.capture import ring_writer
+from recorders.capture import exception_details, hot_path, ring_writer
+from recorders.capture.exception_details import origin
+from recorders.capture.ring_writer import RingWriter
 from recorders.events import Event
 
 _log = logging.getLogger("recorders")
 #: These steer a program; they do not say that anything broke.
 CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
+#: Optuna ends a trial early by raising this, and catches it.
+_PRUNED_TRIAL = "TrialPruned"
 #: After this many failures in calls, only the 100th, 1,000th and so on are written down.
 _RECORDED_CALL_FAILURES = 20
-
-#: What we know of an exception is kept on it, as plain values that pickle. A table beside it
-#: would either keep it alive, with its frames and their tensors, or mistake a later exception at
-#: the same address for it.
-_ORIGIN = "_recorders_origin"
+_POWERS_OF_TEN = frozenset(10**exponent for exponent in range(2, 19))
+#: A signal handler may raise in the middle of our work, as PyTorch's does when a worker dies.
+_TRIES = 3
 
 
-def _deepest(exception: BaseException) -> TracebackType | None:
-    link = exception.__traceback__
-    while link and link.tb_next:
-        link = link.tb_next
-    return link
-
-
-def origin(exception: BaseException) -> dict[str, Any]:
-    """What is known of it, for a phase or call to add to as the exception passes through."""
-    known: dict[str, Any] = vars(exception).setdefault(_ORIGIN, {})
-    return known
-
-
-def _first_in_group(exception: BaseException) -> BaseException | None:
-    """A task group raises its tasks' exceptions as one."""
-    inner = getattr(exception, "exceptions", None)
-    first = inner[0] if isinstance(inner, tuple) and inner else None
-    return first if isinstance(first, BaseException) else None
-
-
-def _details(exception: BaseException, *, fatal: bool) -> dict[str, Any]:
-    import traceback
-
-    try:
-        message = str(exception)
-    except Exception:
-        message = "(its message could not be printed)"
-    link = _deepest(exception)
-    code = link and link.tb_frame.f_code
-    place = f"{code.co_filename}:{link.tb_lineno} in {code.co_name}" if link and code else ""
-    lines = "".join(traceback.format_exception(exception))
-    if len(lines) > 8000:
-        lines = f"{lines[:5000]}\n...\n{lines[-3000:]}"
-    details: dict[str, Any] = {}
-    cause: BaseException | None = exception
-    for _ in range(8):
-        if cause is not None:
-            details = {**vars(cause).get(_ORIGIN, {}), **details}
-            cause = cause.__cause__ or _first_in_group(cause) or cause.__context__
-    details.pop("recorded", None)
-    return {
-        "type": clip(type(exception).__name__),
-        "message": clip(message, 2000),
-        "place": clip(place, 1000),
-        "traceback": clip(lines, 12000),
-        "fatal": fatal,
-        **details,
-    }
+def is_control_flow(exception: BaseException) -> bool:
+    """Says whether the exception is meant to be caught, and so is no failure."""
+    if isinstance(exception, CONTROL_FLOW):
+        return True
+    return any(base.__name__ == _PRUNED_TRIAL for base in type(exception).__mro__)
 
 
 def record_failure(exception: BaseException) -> None:
-    """Records that this exception ends the attempt. Never raises; once for each exception.
+    """Records that an exception ends the attempt. Never raises, and records each exception once.
 
-    `KeyboardInterrupt` counts as the signal that it is, and `SystemExit` by its code.
+    Args:
+        exception: `KeyboardInterrupt` counts as the signal that it is, and `SystemExit` by its
+            code. `StopIteration`, `GeneratorExit` and Optuna's `TrialPruned` are no failures.
     """
-    try:
-        target = ring_writer.current()
-        if not target or isinstance(exception, CONTROL_FLOW):
+    if not is_control_flow(exception):
+        record_uncaught(exception)
+
+
+def record_uncaught(exception: BaseException) -> None:
+    """Records an exception of any kind as the attempt's end. Never raises."""
+    writer = ring_writer.current()
+    if not writer:
+        return
+    for _ in range(_TRIES):
+        with contextlib.suppress(Exception):
+            if origin(exception).get("recorded") != writer.id:
+                _write_ending(writer, exception)
             return
-        if origin(exception).get("recorded") == target.id:
-            return
-        origin(exception)["recorded"] = target.id
-        if isinstance(exception, KeyboardInterrupt):
-            record_signal(signal.SIGINT)
-        elif isinstance(exception, SystemExit):
-            record_exit_code(exception.code)
-        else:
-            target.note(Event.FAILURE, _details(exception, fatal=True))
-    except Exception:
-        ring_writer.count("bad_events")
+    hot_path.count("bad_events")
+
+
+def _write_ending(writer: RingWriter, exception: BaseException) -> None:
+    if isinstance(exception, KeyboardInterrupt):
+        record_signal(signal.SIGINT)
+    elif isinstance(exception, SystemExit):
+        record_exit_code(exception.code)
+    else:
+        # Formatting reads source files and runs the user's `__str__`, which may hang or raise.
+        details = {**exception_details.outline(exception), "fatal": True}
+        draft = writer.note(Event.FAILURE, details, is_draft=True)
+        try:
+            origin(exception)["recorded"] = writer.id
+            details = {**details, **_describe(exception)}
+        finally:
+            writer.complete(draft, details)
+    origin(exception)["recorded"] = writer.id
+
+
+def _describe(exception: BaseException) -> dict[str, Any]:
+    for _ in range(_TRIES):
+        with contextlib.suppress(Exception):
+            return exception_details.describe(exception)
+    return {}
+
+
+def record_unwinding(writer: RingWriter, exception: BaseException) -> None:
+    """Records an exception whose `except` or `finally` block is stuck. It may yet be survived."""
+    with contextlib.suppress(Exception):
+        details = {**exception_details.outline(exception), **_describe(exception)}
+        writer.note(Event.FAILURE, {**details, "fatal": False, "unwinding": True})
 
 
 def record_exit_code(code: object) -> None:
-    """Takes what `sys.exit` takes."""
-    if (target := ring_writer.current()) and code is not None and code != 0:
-        target.note(Event.EXIT, {"code": int(code) if isinstance(code, int) else 1})
+    """Records a failure, unless `sys.exit` would take the code for a success."""
+    writer = ring_writer.current()
+    if writer and code is not None and not (isinstance(code, int) and code == 0):
+        writer.note(Event.EXIT, {"code": int(code) if isinstance(code, int) else 1})
 
 
 def record_signal(number: int) -> None:
-    """Records that the process was told to stop, so that its outcome is `terminated`."""
-    if target := ring_writer.current():
+    """Records that the process was told to stop, so that its outcome is `terminated`.
+
+    Args:
+        number: The signal, such as `signal.SIGTERM`.
+    """
+    if writer := ring_writer.current():
         try:
-            target.note(Event.EXIT, {"signal": signal.Signals(number).name})
+            writer.announce_ending(failed=True)
+            writer.note(Event.EXIT, {"signal": signal.Signals(number).name})
         except Exception:
-            ring_writer.count("bad_events")
+            hot_path.count("bad_events")
 
 
 def call_failed(exception: Exception, actor: str, endpoint: str) -> None:
     """Names the call on the exception and, if it is the innermost, in the log and the journal."""
     where = f"actor {printable(actor)}, endpoint {printable(endpoint)}"
     known = origin(exception)
-    innermost = "actor" not in known
-    note = f"Raised in {where}." if innermost else f"Called from {where}."
+    is_innermost = "actor" not in known
+    note = f"Raised in {where}." if is_innermost else f"Called from {where}."
     notes = getattr(exception, "__notes__", [])
     if note not in notes:
         # What `add_note` does, which Python 3.10 lacks.
         object.__setattr__(exception, "__notes__", [*notes, note])
-    if not innermost:
+    if not is_innermost:
         return
     known.update(actor=clip(actor), endpoint=clip(endpoint))
-    target, seen = ring_writer.current(), 0
-    if target:
-        target.counts["failed_calls"] += 1
-        seen = target.counts["failed_calls"]
-    if seen <= _RECORDED_CALL_FAILURES or (seen >= 100 and str(seen).rstrip("0") == "1"):
-        details = _details(exception, fatal=False)
-        _log.error("Failure in %s: %s: %s", where, details["type"], printable(details["message"]))
-        if target:
-            target.note(Event.FAILURE, details)
+    writer = ring_writer.current()
+    if writer:
+        writer.counts["failed_calls"] += 1
+        failures = writer.counts["failed_calls"]
+        if failures > _RECORDED_CALL_FAILURES and failures not in _POWERS_OF_TEN:
+            return
+    details = {**exception_details.outline(exception), **_describe(exception), "fatal": False}
+    if writer:
+        writer.note(Event.FAILURE, details)
+    _log.error("Failure in %s: %s: %s", where, details["type"], printable(details["message"]))

@@ -4,69 +4,81 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from dataclasses import replace
 
-from recorders._threads import THREAD_PREFIX
+from recorders._threads import BackgroundThread
 from recorders._threads.throttled_log import ThrottledLog
 from recorders.analysis.goodput.process_order import in_turn
-from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.analysis.timeline.timeline import Timeline
+from recorders.capture.log_thread import LogThread
+from recorders.capture.process_files import ProcessFiles
 from recorders.capture.ring_writer import RingWriter
 from recorders.errors import JournalError
 from recorders.events import Event
-from recorders.journal import format, ring_recovery
+from recorders.journal import file_names, ring_recovery
 from recorders.journal.processes import Processes
-from recorders.journal.stores.local import Store
 
 _RETRY_SECONDS = 15.0
 
 
-class History:
-    """Every process also saves what dead processes of its run left on its host."""
+class HistoryThread(BackgroundThread):
+    """In every process it also recovers the rings that dead processes left on the host."""
 
-    def __init__(self, store: Store, where: str, header: Header, intake: RingWriter) -> None:
-        self._store, self._header, self._intake = store, header, intake
-        self._troubles = ThrottledLog(f"Reading the earlier attempts in {where}")
+    def __init__(self, files: ProcessFiles, writer: RingWriter, log: LogThread) -> None:
+        super().__init__("history")
+        self._store = files.store
+        self._header = files.header
+        self._writer = writer
+        subject = f"Reading the earlier attempts in {files.run_dir}"
+        self._failures = ThrottledLog(subject, log.warning)
+        self._stop_request = threading.Event()
         #: None in any process but the leader, and until they have been read.
         self.timelines: list[Timeline] | None = None
         #: Set after the first try.
-        self.tried = threading.Event()
-        self.stop = threading.Event()
-        self.thread = threading.Thread(
-            target=self._serve, name=THREAD_PREFIX + "history", daemon=True
-        )
+        self.has_tried = threading.Event()
 
-    def _serve(self) -> None:
+    def stop(self) -> None:
+        self._stop_request.set()
+
+    def wait_for_first_try(self, seconds: float) -> None:
+        if self.is_alive():
+            self.has_tried.wait(seconds)
+
+    def run(self) -> None:
         if self._header.job.leader:
-            while not self._load() and not self.stop.wait(_RETRY_SECONDS):
+            while not self._load() and not self._stop_request.wait(_RETRY_SECONDS):
                 pass
-        self.tried.set()
+        self.has_tried.set()
         with contextlib.suppress(Exception):
             if not self._header.job.leader:
                 ring_recovery.rings_of(self._store, [self._header.ring_dir])
             ring_recovery.sweep(self._header.ring_dir)
 
     def _load(self) -> bool:
-        """Says whether there is no need to try again."""
+        """Reads the earlier attempts, and returns False if it is worth trying again."""
         job = self._header.job
         try:
             processes = Processes(
                 self._store,
-                prefix=format.prefix_of(job),
+                prefix=file_names.prefix_of(job),
                 ring_dirs=[self._header.ring_dir],
                 bounded=True,
             ).refresh(skip=self._header.id)
             timelines = [p.timeline for p in processes if p.timeline.job.role == job.role]
-            turns = in_turn(timelines)[0]
+            intervals = in_turn(timelines)[0]
         except Exception as error:
-            self._troubles.failed(error)
-            self.tried.set()
+            self._failures.failed(error)
+            self.has_tried.set()
             return isinstance(error, JournalError)
-        self._troubles.succeeded()
+        self._failures.succeeded()
         for timeline in timelines:
-            timeline.observe(None)
+            timeline.observe(replace(timeline.liveness, now_ns=None))
         # Whatever the wall clocks say, readers then know which attempt came first.
-        last = turns[-1].timeline if turns else None
-        status = {"follows": last and last.header.id, "follows_until": last and last.state.alive}
-        self._intake.note(Event.HEARTBEAT, status)
+        status: dict[str, object] = {"follows": None, "follows_until": None}
+        if intervals:
+            previous = intervals[-1].timeline
+            status = {"follows": previous.header.id, "follows_until": previous.state.alive}
+        self._writer.note(Event.HEARTBEAT, status)
         self.timelines = timelines
-        self._intake.wake(None)
+        self._writer.wake(None)
         return True

@@ -1,291 +1,334 @@
-"""The training thread's side of the ring. Nothing here raises, locks or does I/O.
+"""The one way into the ring. Nothing that the training thread calls here raises, locks or does I/O.
 
-`record` is the library's hot path. It reads module globals because they are the cheapest names
-there are, and claims a slot with `for`, which, unlike a call, gives Python no chance to switch
-threads or run a signal handler before the slot is written.
+A plain event takes the fast path in `hot_path`. This module encodes everything else: values, names
+and details.
 """
 
 from __future__ import annotations
 
 import enum
 import itertools
+import math
 import operator
-import struct
 import threading
+import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any
 
 from recorders import _encoding
 from recorders._encoding import NAME_KINDS, NAME_SHIFT, NO_STEP, THREAD_SHIFT, Names
-from recorders.capture.tensor_reader import LateValues, number_or_none
-from recorders.events import Event
-from recorders.journal.ring import SLOT, Buffer, Ring
+from recorders._threads import THREAD_PREFIX
+from recorders.capture import hot_path
+from recorders.capture.hot_path import Cursor, SpanObserver
+from recorders.capture.tensor_reader import TensorReader, number_or_none
+from recorders.events import PHASES, Event
+from recorders.journal.ring import SLOT, Ring
 
-_pack = SLOT.pack_into
-# Before `attach` there are no positions, so nothing is written.
-_positions: Iterable[int] = ()
-_buffer: Buffer = bytearray()
-_mask = 0
-#: Its `tags` maps an event that needs no further thought to its tag on this thread.
-_local = threading.local()
-#: The commonest of those tags, and a test for the thread whose it is. Asking a lock for its owner
-#: takes a third of the time of a thread-local lookup.
-_START_STEP, _start_step_tag = Event.START_STEP, 0
-_is_training_thread: Callable[[], bool] = bool
-_intake: RingWriter | None = None
-
-_OURS_ALONE = frozenset({*_encoding.WITH_NOTES, Event.GAP, Event.START_CALL, Event.END_CALL})
+#: Events whose keywords become their details.
+_STATEMENTS = frozenset({Event.WARNING, Event.CAPACITY})
+#: Events that `record` refuses, because only the library writes them.
+_INTERNAL = (
+    frozenset({*_encoding.WITH_NOTES, Event.GAP, Event.START_CALL, Event.END_CALL})
+    - _STATEMENTS
+    - {Event.HEARTBEAT}
+)
 _JOB_EVENTS = frozenset({Event.START_JOB, Event.END_JOB})
-_CAREFUL = frozenset({*_OURS_ALONE, *NAME_KINDS, *_JOB_EVENTS})
+#: Events that `record` shows to the observer.
+_OBSERVED = frozenset(
+    event
+    for event in Event
+    if event.span_kind in ("phase", "section") and event not in PHASES["data_loading"]
+)
+#: Events whose tags are never cached, so that they never take the fast path.
+_UNCACHED = frozenset({*_JOB_EVENTS, *_OBSERVED, *NAME_KINDS, Event.HEARTBEAT})
 _SECTION_TIME = Event.SECTION_TIME.value
-_MAX_NOTES = 256
+_MAX_WAITING_DETAILS = 256
 _MAX_VALUES = 512
+_MAX_WARNING_BYTES = 1000
+_MAX_WARNINGS = 100
+#: How long a drain waits for details that are still being completed.
+_DRAFT_WAIT_SECONDS = 0.5
+
+_current: RingWriter | None = None
 
 
-def record(event: Event | enum.Enum | str, step: Any = None, **values: Any) -> None:
-    """Records that an event happened now. Does nothing before `initialize`, and never raises.
+def current() -> RingWriter | None:
+    """Returns the running measurement's writer."""
+    return _current
 
-    `step` is converted at once. Numbers among `values` are kept with the event; tensors are read
-    later, on another thread. It is safe on any thread and in signal handlers.
-    """
-    if step is None:
-        step = NO_STEP
-    if type(step) is int and not values:
-        try:
-            tag = _start_step_tag
-            if event is not _START_STEP or not _is_training_thread():
-                tag = _local.tags[event]
-            time = monotonic_ns()
-            for position in _positions:
-                return _pack(_buffer, position & _mask, time, step, tag, position)
-        except (struct.error, OverflowError):
-            _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
-            return count("bad_events")
-        except Exception:
-            pass
-    if _intake:
-        _intake.record(monotonic_ns(), event, step, values)
+
+def attach(writer: RingWriter | None) -> None:
+    """Sends events to that writer, or nowhere."""
+    global _current
+    _current = writer
+    hot_path.attach(writer)
 
 
 def record_at(
-    monotonic_ns: int,
-    event: Event | enum.Enum | str,
+    monotonic_ns: int | None = None,
+    event: Event | enum.Enum | str | None = None,
     step: Any = None,
+    /,
     *,
     on_thread: int | None = None,
     **values: Any,
 ) -> None:
-    """Like `record`, for an event that happened at an earlier `time.monotonic_ns()`.
+    """Records an event that happened earlier. It is otherwise like `record`.
 
-    It cannot go before the training thread's previous step or phase event, and is then counted
-    from there. `on_thread`, a `threading.get_ident()`, records it for another thread.
+    Args:
+        monotonic_ns: A `time.monotonic_ns()`. An event cannot go before the training thread's
+            previous step or phase event, and is then counted from there.
+        event: As for `record`.
+        step: As for `record`.
+        on_thread: A `threading.get_ident()`, to record the event for another thread.
+        **values: As for `record`.
     """
-    if _intake:
-        _intake.record(monotonic_ns, event, step, values, on_thread)
+    if writer := _current:
+        if monotonic_ns is None:
+            monotonic_ns = values.pop("monotonic_ns", None)
+        writer.record(monotonic_ns, event, step, values, on_thread)
 
 
-class Marker:
-    """Records the start and the end of a phase or section, for any thread and any number of uses.
+def record_progress() -> None:
+    """Says that the open step or phase is getting somewhere, as when it skips one more batch.
 
-    Its two methods are alike because a shared helper would add a tenth to their cost.
+    The watchdog counts a stall, and `abort_after_seconds`, from the latest call.
     """
-
-    __slots__ = ("_end", "_end_key", "_name", "_start", "_start_key")
-
-    def __init__(self, events: tuple[Event, Event], name: str | None) -> None:
-        (self._start, self._end), self._name = events, name
-        self._start_key, self._end_key = (f"{event.value} {name}" for event in events)
-
-    def __enter__(self) -> None:
-        try:
-            tag = _local.tags[self._start_key]
-        except (AttributeError, KeyError):
-            tag = _first_tag(self._start, self._name, self._start_key)
-        time = monotonic_ns()
-        for position in _positions if tag else ():
-            return _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
-
-    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        try:
-            tag = _local.tags[self._end_key]
-        except (AttributeError, KeyError):
-            tag = _first_tag(self._end, self._name, self._end_key)
-        time = monotonic_ns()
-        for position in _positions if tag else ():
-            _pack(_buffer, position & _mask, time, NO_STEP, tag, position)
-            break
-        if exception is not None:
-            self.raised(exception)
-
-    def raised(self, exception: BaseException) -> None:
-        """An exception is leaving the block."""
+    if writer := _current:
+        writer.progress_mono_ns = monotonic_ns()
 
 
-def _first_tag(event: Event, name: str | None, key: object) -> int:
-    """0 before `attach`."""
-    return _intake.tag(event, name, key) if _intake else 0
+@dataclass(slots=True)
+class PendingDetails:
+    """An event's details, between their record being written and being drained."""
 
-
-def count(name: str) -> None:
-    if _intake:
-        _intake.counts[name] += 1
-
-
-def current() -> RingWriter | None:
-    return _intake
-
-
-def attach(intake: RingWriter | None) -> None:
-    """Sends events to that intake, or nowhere."""
-    global _positions, _buffer, _mask, _local, _intake, _is_training_thread
-    _positions, _intake, _local, _is_training_thread = (), None, threading.local(), bool
-    if intake:
-        _buffer, _mask = intake.ring.buffer, intake.ring.size - 1
-        _local, _intake, _positions = intake.local, intake, intake.positions
-    else:
-        # Under a debugger, another thread can be between claiming a slot and writing it.
-        _buffer, _mask = bytearray(SLOT.size), 0
-
-
-def _expect_steps_here(tag: int) -> None:
-    global _is_training_thread, _start_step_tag
-    lock: Any = threading.RLock()
-    lock.acquire()
-    _is_training_thread, _start_step_tag = lock._is_owned, tag
-
-
-class _Note:
-    __slots__ = ("details", "event", "sequence")
-
-    def __init__(self, event: Event, details: Mapping[str, Any]) -> None:
-        self.event, self.details = event, details
-        #: Of its record, once that is written.
-        self.sequence: int | None = None
+    event: Event
+    details: Mapping[str, Any]
+    #: Its writer is about to `complete` it.
+    is_draft: bool = False
+    #: What its record refers to it by, and that record's sequence number once it is written.
+    number: int = 0
+    sequence: int | None = None
 
 
 class RingWriter:
-    """Writes whatever is not a plain event: values, names, notes, and anything odd."""
+    """Turns events into records, for any thread."""
 
     def __init__(self, ring: Ring, wake: Callable[[Any], object]) -> None:
-        self.ring, self.wake = ring, wake
-        #: Unlike `id()`, never that of an earlier intake.
+        """`wake` wakes the drain thread. It must be a C function that never blocks."""
+        self.ring = ring
+        self.wake = wake
+        self.cursor = Cursor(ring, wake)
+        #: Unlike `id()`, never that of an earlier writer.
         self.id = monotonic_ns()
-        self.positions = ring.positions(wake)
-        self.local = threading.local()
         self.counts: Counter[str] = Counter()
-        self.late = LateValues(self.counts)
-        #: For the pump to take.
+        self.tensors = TensorReader(self.counts)
+        self.observer: SpanObserver | None = None
+        self.progress_mono_ns = 0
+        #: For the drain to take.
         self.fresh_names: deque[tuple[int, str]] = deque()
-        self._notes: dict[int, _Note] = {}
-        #: Called before `START_JOB` or `END_JOB` is written.
-        self.on_job_event: Callable[[Event], object] = lambda event: None
-        self._names = Names(self._announce, lambda kind: self.counts.update(["dropped_names"]))
-        self._job_open = False
-        self._threads: dict[int, int] = {}
-        self._thread_numbers, self._note_numbers = itertools.count(), itertools.count(1)
+        #: Is called before `START_JOB` or `END_JOB` is written.
+        self.on_job_event: Callable[[Event], object] = _ignore
+        self._names = Names(self._announce_name, self._count_dropped_name)
+        self._pending: dict[int, PendingDetails] = {}
+        self._details_numbers = itertools.count(1)
+        self._is_job_open = False
+        self._thread_tags: dict[int, int] = {}
+        self._thread_numbers = itertools.count()
+        self._warnings: set[str] = set()
+        self._capacity: dict[str, float] = {}
 
-    def _announce(self, number: int, name: str) -> None:
+    def forget_callbacks(self) -> None:
+        """Lets go of the hook and the measurement, once that is over."""
+        self.observer = None
+        self.on_job_event = _ignore
+
+    # Tags.
+
+    def tag(self, event: Event, name: str | None, key: object = None) -> int:
+        """Returns the event's tag on this thread, and caches it under `key` for the fast path."""
+        dropped_before = self.counts["dropped_names"]
+        tag = event.value | self._thread_tag()
+        if name is not None:
+            tag |= self._names.number(NAME_KINDS[event], name) << NAME_SHIFT
+        if key is not None and dropped_before == self.counts["dropped_names"]:
+            vars(self.cursor.local).setdefault("tags", {})[key] = tag
+            if key is Event.START_STEP:
+                hot_path.expect_steps_here(self, tag)
+        return tag
+
+    def thread_ident(self, number: int) -> int | None:
+        """Returns the `threading.get_ident()` of the thread that has this number in records."""
+        tags = self._thread_tags.copy()
+        return next((ident for ident in tags if tags[ident] == number << THREAD_SHIFT), None)
+
+    def _thread_tag(self, ident: int | None = None) -> int:
+        if ident is None:
+            ident = threading.get_ident()
+        if ident not in self._thread_tags:
+            number = next(self._thread_numbers)
+            if number >= _encoding.THREAD_MASK:
+                return _encoding.THREAD_MASK << THREAD_SHIFT
+            self._thread_tags.setdefault(ident, number << THREAD_SHIFT)
+        return self._thread_tags[ident]
+
+    def _announce_name(self, number: int, name: str) -> None:
         self.ring.put_name(number, name)
         self.fresh_names.append((number, name))
 
-    def _thread(self, ident: int | None = None) -> int:
-        ident = threading.get_ident() if ident is None else ident
-        if ident not in self._threads:
-            if (number := next(self._thread_numbers)) >= _encoding.THREAD_MASK:
-                return _encoding.THREAD_MASK << THREAD_SHIFT
-            self._threads.setdefault(ident, number << THREAD_SHIFT)
-        return self._threads[ident]
+    def _count_dropped_name(self, kind: str) -> None:
+        self.counts["dropped_names"] += 1
 
-    def tag(self, event: Event, name: str | None, key: object = None) -> int:
-        """The tag on this thread, which is remembered under `key`."""
-        dropped = self.counts["dropped_names"]
-        tag = event.value | self._thread()
-        if name is not None:
-            tag |= self._names.number(NAME_KINDS[event], name) << NAME_SHIFT
-        if key is not None and dropped == self.counts["dropped_names"]:
-            vars(self.local).setdefault("tags", {})[key] = tag
-            if key is _START_STEP and self is _intake:
-                _expect_steps_here(tag)
-        return tag
+    # Events with details.
 
-    def write(self, time: int, arg: int, tag: int) -> int:
-        """Returns the record's sequence number."""
-        buffer, mask = self.ring.buffer, self.ring.size - 1
-        for position in self.positions:
-            _pack(buffer, position & mask, time, arg, tag, position)
-            break
-        return position // SLOT.size - 1
+    def note(
+        self, event: Event, details: Mapping[str, Any], *, is_draft: bool = False
+    ) -> PendingDetails:
+        """Records an event with details, which must be JSON values.
 
-    def note(self, event: Event, details: Mapping[str, Any]) -> None:
-        """Records an event with details, which must be JSON values."""
+        A draft is in the ring at once, and `complete` must follow.
+        """
         if details.get("fatal") or details.get("code"):
-            self._job_open = False
-        self._write_note(_Note(event, details))
-        if event is not Event.HEARTBEAT:
+            self.announce_ending(failed=True)
+            self._is_job_open = False
+        pending = PendingDetails(event, details, is_draft)
+        self._write_details(pending)
+        if event is not Event.HEARTBEAT and not is_draft:
             self.wake(None)
+        return pending
 
-    def _write_note(self, note: _Note) -> None:
-        number = next(self._note_numbers)
-        self.ring.put_note(number, note.details, routine=note.event is Event.HEARTBEAT)
-        self._notes[number] = note
-        self._notes.pop(number - _MAX_NOTES, None)
-        tag = self.tag(note.event, None) | _encoding.NOTED
-        note.sequence = self.write(monotonic_ns(), number, tag)
+    def complete(self, draft: PendingDetails, details: Mapping[str, Any]) -> None:
+        """Replaces a draft's details. If the drain could not wait, the draft stands."""
+        draft.details = details
+        draft.is_draft = False
+        self.ring.put_note(draft.number, details, routine=False)
+        self.wake(None)
 
-    def take_notes(self, first: int, data: bytes) -> dict[int, Mapping[str, Any]]:
-        """On the pump: the notes of these records. Those whose records were overrun go in again."""
-        if not self._notes:
+    def announce_ending(self, *, failed: bool) -> None:
+        """Lets the observer write what it holds back, before the attempt's end is written."""
+        observer = self.observer
+        if observer and not threading.current_thread().name.startswith(THREAD_PREFIX):
+            observer.attempt_ending(failed)
+
+    def take_details(self, first: int, records: bytes) -> dict[int, Mapping[str, Any]]:
+        """Returns these records' details. Those whose records were overrun are written again."""
+        if not self._pending:
             return {}
-        taken = {
-            number: note.details
-            for _, number, tag in _encoding.RECORD.iter_unpack(data)
-            if tag & _encoding.NOTED and (note := self._notes.pop(number, None))
-        }
-        for number, note in self._notes.copy().items():
-            if note.sequence is not None and note.sequence < first:
-                self._notes.pop(number, None)
-                self._write_note(note)
+        taken = {}
+        for _, number, tag in _encoding.RECORD.iter_unpack(records):
+            if tag & _encoding.NOTED and (pending := self._pending.pop(number, None)):
+                deadline = time.monotonic() + _DRAFT_WAIT_SECONDS
+                while pending.is_draft and time.monotonic() < deadline:
+                    time.sleep(0.005)
+                taken[number] = pending.details
+        for number, pending in self._pending.copy().items():
+            if pending.sequence is not None and pending.sequence < first:
+                self._pending.pop(number, None)
+                self._write_details(pending)
         return taken
 
+    def _write_details(self, pending: PendingDetails) -> None:
+        number = pending.number = next(self._details_numbers)
+        is_routine = pending.event is Event.HEARTBEAT or pending.event in _STATEMENTS
+        self.ring.put_note(number, pending.details, routine=is_routine)
+        self._pending[number] = pending
+        self._pending.pop(number - _MAX_WAITING_DETAILS, None)
+        tag = self.tag(pending.event, None) | _encoding.NOTED
+        pending.sequence = self.cursor.write(monotonic_ns(), number, tag)
+
+    def _record_statement(self, event: Event, values: dict[str, Any]) -> None:
+        """Writes a warning or a capacity, unless it says nothing new."""
+        if event is Event.WARNING:
+            message = _encoding.clip(str(values["message"]), _MAX_WARNING_BYTES)
+            if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+                self._warnings.add(message)
+                self.note(event, {"message": message})
+            return
+        capacity = {key: float(value) for key, value in values.items() if value is not None}
+        if not all(0 <= number < math.inf for number in capacity.values()):
+            raise ValueError(capacity)
+        if capacity != self._capacity:
+            self._capacity = capacity
+            self.note(event, capacity)
+
+    # Events from the public functions.
+
+    def record_now(self, event: Any, step: Any, values: dict[str, Any]) -> None:
+        """Does the work of `measurement.record` off its fast path."""
+        self.record(monotonic_ns(), event, step, values, None, True)
+
     def record(
-        self, time: int, given: Any, step: Any, values: dict[str, Any], ident: int | None = None
+        self,
+        mono_ns: Any,
+        given: Any,
+        step: Any,
+        values: dict[str, Any],
+        ident: int | None = None,
+        is_observed: bool = False,
     ) -> None:
+        """Writes an event as the user gave it, and counts it in `bad_events` if that fails."""
         try:
+            if given is None:
+                given = values.pop("event")
+            if step is None:
+                step = values.pop("step", None)
             event = given if type(given) is Event else Event[getattr(given, "name", given).upper()]
-            if event in _OURS_ALONE and event is not Event.HEARTBEAT:
-                raise KeyError(event)
-            time = min(max(0, operator.index(time)), monotonic_ns())
-            if event in _CAREFUL or ident is not None:
-                name = None
-                if event in NAME_KINDS:
-                    name = values.pop("name", None)
-                    name = values.pop("custom_badput_event_type", name)
-                    name = name if name is None else str(getattr(name, "name", name))
-                tag = self.tag(event, name) & (1 << THREAD_SHIFT) - 1 | self._thread(ident)
-            else:
-                tags = getattr(self.local, "tags", ())
-                tag = tags[event] if event in tags else self.tag(event, None, event)  # type: ignore[call-overload]
-            job_event = event in _JOB_EVENTS
-            if job_event:
-                # A hook that joins the user's measurement starts the job again.
-                if event is Event.START_JOB and self._job_open:
-                    return
-                self._job_open = event is Event.START_JOB
-                self.on_job_event(event)
+            mono_ns = min(max(0, operator.index(mono_ns)), monotonic_ns())
+            tags: Mapping[Event, int] = getattr(self.cursor.local, "tags", {})
+            tag = tags.get(event) if ident is None else None
+            if tag is None:
+                tag = self._prepare(event, values, ident, is_observed)
+            if tag is None:
+                return
             if type(step) is not int or not NO_STEP < step < -NO_STEP:
-                step = self._step(step)
+                step = self._convert_step(step)
             if values:
-                self._write_with_values(time, step, tag, values)
+                self._write_with_values(mono_ns, step, tag, values)
             else:
-                self.write(time, step, tag)
-            if job_event:
+                self.cursor.write(mono_ns, step, tag)
+            if event in _JOB_EVENTS:
                 self.wake(None)
         except Exception:
             self.counts["bad_events"] += 1
 
-    def _step(self, step: Any) -> int:
+    def _prepare(
+        self, event: Event, values: dict[str, Any], ident: int | None, is_observed: bool
+    ) -> int | None:
+        """Returns the tag of an event that has no cached one, or None if it needs no record."""
+        if event in _INTERNAL:
+            raise ValueError(event)
+        if event in _STATEMENTS:
+            self._record_statement(event, values)
+            return None
+        if event not in _UNCACHED and ident is None:
+            return self.tag(event, None, event)
+        name = _pop_name(values) if event in NAME_KINDS else None
+        observer = self.observer if is_observed and event in _OBSERVED else None
+        if observer and observer.span_event(event, name, False):
+            return None
+        if event in _JOB_EVENTS and not self._begin_job_event(event):
+            return None
+        without_thread = self.tag(event, name) & ((1 << THREAD_SHIFT) - 1)
+        return without_thread | self._thread_tag(ident)
+
+    def _begin_job_event(self, event: Event) -> bool:
+        """Notes the job's start or end, and says whether to write it."""
+        if event is Event.END_JOB:
+            self.on_job_event(event)
+            self.announce_ending(failed=False)
+            self._is_job_open = False
+            return True
+        # A hook that joins the user's measurement starts the job again.
+        if self._is_job_open:
+            return False
+        self._is_job_open = True
+        self.on_job_event(event)
+        return True
+
+    def _convert_step(self, step: Any) -> int:
         if step is None or step is NO_STEP:
             return NO_STEP
         try:
@@ -293,7 +336,8 @@ class RingWriter:
                 number = operator.index(step)
             except TypeError:
                 number = int(step)
-                number = number if number == float(step) else NO_STEP
+                if number != float(step):
+                    number = NO_STEP
             if NO_STEP < number < -NO_STEP:
                 return number
         except Exception:
@@ -301,36 +345,38 @@ class RingWriter:
         self.counts["bad_events"] += 1
         return NO_STEP
 
-    def _write_with_values(self, time: int, step: int, tag: int, values: dict[str, Any]) -> None:
+    def _write_with_values(self, mono_ns: int, step: int, tag: int, values: dict[str, Any]) -> None:
         thread = tag >> THREAD_SHIFT
-        args, tags = [], []
+        arguments = []
+        tags = []
         if tag & _encoding.CODE_MASK == _SECTION_TIME:
-            args.append(min(max(0, round(float(values.pop("seconds")) * 1e9)), -NO_STEP))
+            length_ns = round(float(values.pop("seconds")) * 1e9)
+            arguments.append(min(max(0, length_ns), -NO_STEP))
             tags.append(_encoding.LENGTH)
         for name, value in values.items():
-            if not (number := self._names.number("value", name)):
+            name_number = self._names.number("value", name)
+            if not name_number:
                 continue
-            if (
-                type(value) is not float
-                and (value := self._number(value, time, thread, step, name)) is None
-            ):
+            number = value if type(value) is float else number_or_none(value)
+            if number is None:
+                self.tensors.add((mono_ns, thread, step, _encoding.clip(name)), value)
                 continue
-            args.append(_encoding.float_bits(value))
-            tags.append(_encoding.VALUE | number << NAME_SHIFT | thread << THREAD_SHIFT)
+            arguments.append(_encoding.float_bits(number))
+            tags.append(_encoding.VALUE | name_number << NAME_SHIFT | thread << THREAD_SHIFT)
         room = min(_MAX_VALUES, self.ring.size // SLOT.size // 4)
-        if len(args) > room:
-            self.counts["dropped_values"] += len(args) - room
-            del args[room:], tags[room:]
-        args.append(step)
+        if len(arguments) > room:
+            self.counts["dropped_values"] += len(arguments) - room
+            del arguments[room:], tags[room:]
+        arguments.append(step)
         tags.append(tag)
-        # One call into C claims and writes all the slots, so nothing can come between them.
-        offsets, marks = itertools.tee(itertools.islice(self.positions, len(args)))
-        offsets = map((self.ring.size - 1).__and__, offsets)
-        buffer, times = itertools.repeat(self.ring.buffer), itertools.repeat(time)
-        deque(map(_pack, buffer, offsets, times, args, tags, marks), 0)
+        self.cursor.write_together(mono_ns, arguments, tags)
 
-    def _number(self, value: Any, time: int, thread: int, step: int, name: str) -> float | None:
-        number = number_or_none(value)
-        if number is None:
-            self.late.add((time, thread, step, _encoding.clip(name)), value)
-        return number
+
+def _pop_name(values: dict[str, Any]) -> str | None:
+    name = values.pop("name", None)
+    name = values.pop("custom_badput_event_type", name)
+    return None if name is None else str(getattr(name, "name", name))
+
+
+def _ignore(event: Event) -> None:
+    """Stands in for `on_job_event` until a measurement sets it."""

@@ -7,126 +7,149 @@ import faulthandler
 import os
 import sys
 import threading
-import time
+import weakref
 from types import FrameType
 
 from recorders._encoding import clip
 from recorders._threads import THREAD_PREFIX
 from recorders.analysis.diagnosis.phrases import RESUMED
+from recorders.capture import native_calls
+from recorders.capture.gil_timer import GilTimer
 
-_DEPTH = 60
-#: The timer is put back once this share of its time has passed, and is set longer by as much.
-_SLACK = 0.25
-
-
-def all_stacks() -> str:
-    """In faulthandler's layout, the main thread first, without our own threads."""
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    main = threading.main_thread().ident
-    lines = []
-    for ident, top in sorted(sys._current_frames().items(), key=lambda item: item[0] != main):
-        if names.get(ident, "").startswith(THREAD_PREFIX):
-            continue
-        lines.append(f"Thread {ident:#018x} [{names.get(ident, '')}] (most recent call first):")
-        frame: FrameType | None = top
-        for _ in range(_DEPTH):
-            if frame:
-                code = frame.f_code
-                lines.append(
-                    f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}'
-                )
-                frame = frame.f_back
-        lines.append("")
-    return clip("\n".join(lines), 24000)
+MAX_STACKS_BYTES = 24000
+_MAX_FRAMES = 60
+_STDERR = 2
+_TIMER_START_SECONDS = 0.25
 
 
-class Dumper:
-    """Points faulthandler at a file, and keeps its timer from running out while Python runs.
+def all_stacks(first_thread: int | None, max_bytes: int = MAX_STACKS_BYTES) -> str:
+    """Returns the stacks in faulthandler's layout, without our own threads'.
 
-    The timer is a C thread, so it fires even when native code holds the GIL and no thread of ours
-    can run.
+    The caller holds the GIL, so no stack changes while it is read.
+
+    Args:
+        first_thread: The `threading.get_ident()` of the thread to put first.
+        max_bytes: Where to cut the text.
     """
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames()
+    lines = []
+    for ident in sorted(frames, key=lambda ident: ident != first_thread):
+        name = names.get(ident, "")
+        if name.startswith(THREAD_PREFIX):
+            continue
+        lines.append(f"Thread {ident:#018x} [{name}] (most recent call first):")
+        frame: FrameType | None = frames[ident]
+        for _ in range(_MAX_FRAMES):
+            if frame is None:
+                break
+            code = frame.f_code
+            lines.append(f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}')
+            frame = frame.f_back
+        lines.append("")
+    return clip("\n".join(lines), max_bytes)
 
-    def __init__(self, seconds: float, *, then_exit: bool, take_over: bool) -> None:
-        self._seconds, self._then_exit, self._take_over = seconds, then_exit, take_over
-        self._descriptor, self._path = -1, ""
-        self._enabled = self._closed = False
-        self._was_enabled = self._fired = False
-        self._armed_at: float | None = None
-        #: Held across a fork: a child that inherits the timer without its thread hangs at exit.
+
+class _Destination:
+    """Only faulthandler refers to this, so it lives for as long as our setting is in force."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+
+class StackFile:
+    """The file that gets the stacks when no Python code can run."""
+
+    def __init__(
+        self, dump_seconds: float, abort_seconds: float | None, *, take_faulthandler: bool
+    ) -> None:
+        """The two times are the `GilTimer`'s, and `take_faulthandler` is the config key."""
+        self._take_faulthandler = take_faulthandler
         self._lock = threading.RLock()
+        self._descriptor = -1
+        self._path = ""
+        self._is_stopped = False
+        self._destination: weakref.ref[_Destination] | None = None
+        self._was_enabled = False
+        self.timer: GilTimer | None = None
+        if native_calls.is_supported():
+            with contextlib.suppress(OSError, AttributeError):
+                self.timer = GilTimer(dump_seconds, abort_seconds)
 
     def open(self, path: str, mode: int) -> None:
-        """May block, and raise OSError."""
+        """Creates the file, unless that has been done. May block, and raise OSError."""
         if self._descriptor >= 0:
             return
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, mode)
         with self._lock:
-            self._descriptor, self._path = descriptor, path
+            self._descriptor = descriptor
+            self._path = path
+            if self._is_stopped:
+                return
             # There is one destination, and the user's own would go silent.
-            if not self._closed and (self._take_over or not faulthandler.is_enabled()):
+            if self._take_faulthandler or not faulthandler.is_enabled():
                 self._was_enabled = faulthandler.is_enabled()
-                faulthandler.enable(descriptor)
-                self._enabled = True
-        self.postpone()
+                destination = _Destination(descriptor)
+                faulthandler.enable(destination)
+                self._destination = weakref.ref(destination)
+            if self.timer:
+                self.timer.write_to(descriptor)
 
-    def postpone(self) -> None:
+    def start_timer(self) -> bool:
+        """Starts the timer's thread, and returns False if the process may start no more."""
+        if not self.timer:
+            return True
+        has_started = self.timer.try_start()
+        self.timer.wait_until_running(_TIMER_START_SECONDS)
+        return has_started
+
+    def reset_timer(self) -> None:
+        """Says that Python runs. It never waits."""
+        if self.timer:
+            self.timer.reset()
+
+    def arm_timer(self, is_armed: bool) -> None:
+        if self.timer:
+            self.timer.is_armed = is_armed
+
+    def mark_resumed(self) -> None:
+        """Keeps a reader from taking the latest dump for where a later death was. May block."""
+        if self.timer and self.timer.take_resumed():
+            os.write(self._descriptor, RESUMED.encode())
+
+    def stop(self) -> None:
+        """Stops the timer and gives faulthandler back. It does no I/O."""
         with self._lock:
-            # Each arming starts a thread, so not at every drain.
-            if (
-                self._armed_at is None
-                or time.monotonic() - self._armed_at >= self._seconds * _SLACK
-            ):
-                self._arm()
-            fired, self._fired = self._fired, False
-        if fired:
-            # Otherwise a reader would take the dump for where a later death happened.
-            with contextlib.suppress(OSError):
-                os.write(self._descriptor, RESUMED.encode())
+            self._is_stopped = True
+            if self.timer:
+                self.timer.stop()
+            self._restore_faulthandler()
 
-    def _arm(self) -> None:
-        if self._descriptor >= 0 and not self._closed:
-            self._disarm()
-            faulthandler.dump_traceback_later(
-                self._seconds * (1 + _SLACK), file=self._descriptor, exit=self._then_exit
-            )
-            self._armed_at = time.monotonic()
+    def forget_in_child(self) -> None:
+        """Lets go of a forked child's copy, without taking a lock that it may have inherited."""
+        if self.timer:
+            self.timer.forget_in_child()
+        self._restore_faulthandler()
 
-    def before_fork(self) -> None:
-        self._lock.acquire()
-        self._disarm()
+    def _restore_faulthandler(self) -> None:
+        is_still_ours = self._destination is not None and self._destination() is not None
+        self._destination = None
+        if is_still_ours:
+            faulthandler.disable()
+            if self._was_enabled:
+                faulthandler.enable(_STDERR)
 
-    def after_fork(self) -> None:
-        """In the parent."""
-        # At once: what hangs holding the GIL often does so just after starting its workers.
-        with contextlib.suppress(RuntimeError):
-            self._arm()
-        with contextlib.suppress(RuntimeError):
-            self._lock.release()
-
-    def _disarm(self) -> None:
-        if self._armed_at is not None:
-            faulthandler.cancel_dump_traceback_later()
-            # The timer began a moment before that time was read.
-            self._fired |= time.monotonic() - self._armed_at > self._seconds * (1 + 0.9 * _SLACK)
-            self._armed_at = None
-
-    def stop(self, *, forked: bool = False) -> None:
-        """Gives faulthandler back. It does no I/O."""
-        with contextlib.nullcontext() if forked else self._lock:
-            self._closed = True
-            self._disarm()
-            if self._enabled:
-                self._enabled = False
-                faulthandler.disable()
-                if self._was_enabled:
-                    faulthandler.enable(2)
-
-    def remove_if_empty(self) -> None:
-        """After `stop`. May block."""
-        if self._descriptor >= 0:
-            descriptor, self._descriptor = self._descriptor, -1
-            with contextlib.suppress(OSError):
-                if not os.fstat(descriptor).st_size:
-                    os.unlink(self._path)
-            os.close(descriptor)
+    def close(self) -> None:
+        """Closes the file after `stop`, and removes it if it is empty. May block."""
+        descriptor = self._descriptor
+        if descriptor < 0:
+            return
+        with contextlib.suppress(OSError):
+            self.mark_resumed()
+            if not os.fstat(descriptor).st_size:
+                os.unlink(self._path)
+        self._descriptor = -1
+        os.close(descriptor)

@@ -7,10 +7,10 @@ import json
 import os
 from typing import NamedTuple
 
-from recorders.analysis.timeline.timeline import Header
-from recorders.journal import format
+from recorders.analysis.timeline.header import Header
+from recorders.journal import file_names
 
-#: Names a file on this host that the wrapper has made. It is no key, hence the underscore.
+#: Names a file on this host that the supervisor has made. It is no key, hence the underscore.
 REGISTER_VARIABLE = "_RECORDERS_REGISTER"
 
 
@@ -20,14 +20,14 @@ class Registration(NamedTuple):
     stem: str
     ring_dir: str
     pid: int
-    birth: str
+    process_start_id: str
 
 
 def register(header: Header, run_dir: str) -> None:
-    """Does nothing unless the process runs under `recorders run` on this host. Never raises."""
+    """Tells `recorders run` of this process, if it runs under one on this host. Never raises."""
     if not (path := os.environ.get(REGISTER_VARIABLE)):
         return
-    entry = (run_dir, format.stem_of(header), header.ring_dir, header.job.pid, header.birth)
+    entry = (run_dir, file_names.stem_of(header), header.ring_dir, header.job.pid, header.birth)
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
@@ -39,7 +39,7 @@ def register(header: Header, run_dir: str) -> None:
 
 
 def registrations(descriptor: int) -> list[Registration]:
-    """Those in the wrapper's open file, oldest first."""
+    """Returns the registrations in the supervisor's open file, oldest first."""
     found = []
     for line in os.pread(descriptor, os.fstat(descriptor).st_size, 0).splitlines():
         with contextlib.suppress(ValueError, TypeError):

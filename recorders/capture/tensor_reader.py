@@ -11,6 +11,7 @@ from collections import Counter, deque
 from typing import Any
 
 from recorders._encoding import LateValue
+from recorders._threads import BackgroundThread
 from recorders._threads.wakeup import Wakeup
 
 #: The event's time, thread and step, and the value's name.
@@ -19,7 +20,7 @@ _MAX_WAITING = 8192
 
 
 def number_or_none(value: Any) -> float | None:
-    """The value as a float, if it is on the host and reading it cannot wait."""
+    """Returns the value as a float, if it is on the host and reading it cannot wait."""
     try:
         if isinstance(value, int | float | numbers.Real):
             return float(value)
@@ -48,19 +49,22 @@ def _spare_graph_captures() -> None:
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
 
 
-class LateValues:
-    """Holds tensors for about one drain. `serve` runs on a thread of its own: a device may hang."""
+class TensorReader(BackgroundThread):
+    """Holds tensors for about one drain, and reads them on its own thread: a device may hang."""
 
     def __init__(self, counts: Counter[str]) -> None:
+        super().__init__("values")
         self._counts = counts
         self._waiting: deque[tuple[_Key, Any, object]] = deque()
         self._read: deque[LateValue] = deque()
         self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._answered = Wakeup()
-        self._busy = self._reading = self._met_cuda = False
+        self._busy = False
+        self._reading = False
+        self._met_cuda = False
 
     def add(self, key: _Key, value: Any) -> None:
-        """On the training thread. Keeps only what has one element, and not its graph."""
+        """Keeps a value to read later, if it has one element, and without its graph."""
         try:
             scalar = hasattr(value, "__float__") or hasattr(value, "item")
             scalar = scalar and math.prod(getattr(value, "shape", ())) == 1
@@ -73,14 +77,14 @@ class LateValues:
             pass
         self._counts["dropped_values"] += 1
 
-    def serve(self) -> None:
+    def run(self) -> None:
         while self._requests.get():
             with contextlib.suppress(IndexError):  # `stop` empties it.
                 for _ in range(len(self._waiting)):
                     self._reading = True
                     self._read_one(*self._waiting.popleft())
             self._reading = False
-            self._answered.ring(None)
+            self._answered.notify(None)
 
     def _read_one(self, key: _Key, value: Any, version: object) -> None:
         try:
@@ -98,17 +102,22 @@ class LateValues:
             pass
         self._counts["dropped_values"] += 1
 
-    def collect(self, patience: float) -> list[LateValue]:
-        """On the pump. What has been read, after waiting that long at most for a new request."""
+    def collect(self, timeout_seconds: float) -> list[LateValue]:
+        """Returns what has been read, after waiting that long at most for what is new."""
         self._wait(0)
         if self._request():
-            self._wait(patience)
+            self._wait(timeout_seconds)
         return [self._read.popleft() for _ in range(len(self._read))]
 
-    def stop(self, patience: float) -> None:
+    @property
+    def is_idle(self) -> bool:
+        """Whether every value so far has been collected, or never will be."""
+        return not (self._waiting or self._busy or self._read) or not self.is_alive()
+
+    def stop(self, timeout_seconds: float) -> None:
         """Reads what it can in that time, for a last `collect`. The rest is counted and let go."""
-        deadline = time.monotonic() + patience
-        self._wait(patience)
+        deadline = time.monotonic() + timeout_seconds
+        self._wait(timeout_seconds)
         self._request()
         self._wait(max(0.0, deadline - time.monotonic()))
         self._counts["dropped_values"] += len(self._waiting) + self._reading
@@ -117,12 +126,12 @@ class LateValues:
         self._busy = True
 
     def _request(self) -> bool:
-        if self._busy or not self._waiting:
+        if self._busy or not self._waiting or not self.is_alive():
             return False
         self._busy = True
         self._requests.put(True)
         return True
 
-    def _wait(self, patience: float) -> None:
-        if self._busy and self._answered.wait(patience):
+    def _wait(self, timeout_seconds: float) -> None:
+        if self._busy and self._answered.wait(timeout_seconds):
             self._busy = False

@@ -7,13 +7,14 @@ import os
 import resource
 import signal
 import sys
-import threading
 from typing import NoReturn
 
 import click
 
 from recorders._text import printable
+from recorders._threads import BackgroundThread
 from recorders.config.schema import check_run_name
+from recorders.journal.stores.locations import local_path
 from recorders.runs.supervisor import ChildResult, record_end, supervise
 
 #: A stalled file system must not keep the scheduler from restarting the job.
@@ -36,23 +37,22 @@ def command(name: str | None, directory: str | None, arguments: tuple[str, ...])
         environ["RECORDERS_RUN"] = name
     if directory is not None:
         # The command may change its directory before it starts to record.
-        local = directory and "://" not in directory
-        environ["RECORDERS_DIR"] = (
-            os.path.abspath(os.path.expanduser(directory)) if local else directory
-        )
+        path = local_path(directory) if directory else None
+        environ["RECORDERS_DIR"] = path or directory
     try:
-        life = supervise(arguments, environ)
+        child = supervise(arguments, environ)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         _say(f"cannot start {printable(arguments[0])!r}: {cause}. Check its name and PATH.")
         # As a shell does.
         sys.exit(126 if isinstance(error, PermissionError) else 127)
-    saving = threading.Thread(target=_save, args=(life, environ), daemon=True)
-    saving.start()
+    saving = BackgroundThread("save", lambda: _save(child, environ))
+    if not saving.try_start():
+        _save(child, environ)
     saving.join(_SAVE_SECONDS)
     if saving.is_alive():
         _say("the run's directory does not answer, so the command's end was not recorded.")
-    _end_like(life.status)
+    _end_like(child.status)
 
 
 def _say(words: str) -> None:
@@ -60,9 +60,9 @@ def _say(words: str) -> None:
         click.echo(f"recorders run: {words}", err=True)
 
 
-def _save(life: ChildResult, environ: dict[str, str]) -> None:
+def _save(child: ChildResult, environ: dict[str, str]) -> None:
     try:
-        run_dir = record_end(life, environ)
+        run_dir = record_end(child, environ)
     except Exception as error:
         _say(f"the command's end was not recorded: {printable(error)}")
         return

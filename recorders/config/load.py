@@ -17,28 +17,21 @@ from recorders.config.absl_flags import is_flag_values, read_flags
 from recorders.config.convert import WrongTypeError, convert
 from recorders.config.overlay import REPLACE, apply_overlay, is_delete, is_replace, replace
 from recorders.config.recorder_names import BUILT_IN, recorder_name
-from recorders.config.schema import Config, check_run_name
+from recorders.config.schema import Config, check_number, check_run_name
 from recorders.config.size_limits import check_bounds, is_list
 from recorders.errors import ConfigError
 from recorders.job.model import DEFAULT_ROLE
+from recorders.summary.findings import ROOT_CAUSES
 
 _PREFIX = "RECORDERS_"
 _MAPPING = Mapping[str, Any]
-_MAY_BE_ZERO = (
-    "rank",
-    "shutdown_seconds",
-    "abort_after_seconds",
-    "accelerators_per_rank",
-    "price_per_hour",
-    "price_per_accelerator_hour",
-)
 #: Where some keys came from, in words that follow "In", and the keys.
 _Source = tuple[str, dict[str, Any]]
 
 
 @functools.cache
 def key_types() -> Mapping[str, Any]:
-    """Every key, with its type."""
+    """Returns every key, with its type."""
     types = {**get_type_hints(Config), **get_type_hints(StallLimits), **get_type_hints(Rates)}
     del types["limits"], types["rates"]
     return {**types, "overlay": _MAPPING, "roles": Mapping[str, _MAPPING | None]}
@@ -94,7 +87,7 @@ def _blaming(origin: str) -> Iterator[None]:
 
 
 def _gather(config: Any, keys: Mapping[str, Any], environ: Mapping[str, str]) -> list[_Source]:
-    """The sources' own keys, from the weakest source to the strongest."""
+    """Returns the sources' own keys, from the weakest source to the strongest."""
     weak: list[_Source] = []
     strong: list[_Source] = []
     if isinstance(config, str | os.PathLike):
@@ -154,7 +147,8 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[_Source]:
     for variable in sorted(name for name in environ if name.startswith(_PREFIX)):
         if variable not in known:
             # Others are left alone: Kubernetes sets RECORDERS_PORT for a service of that name.
-            word, words = variable[len(_PREFIX) :].lower(), known.values()
+            word = variable[len(_PREFIX) :].lower()
+            words = known.values()
             if meant := find_typo(word, words) or find_typo(f"recorder_{word}", words):
                 raise ConfigError(
                     f"Unknown environment variable {printable(variable)}. "
@@ -176,10 +170,10 @@ def _unquote(text: str) -> str:
 def _check_keys(
     origin: str, names: Collection[Any], *, shared: bool, could_share: bool = False
 ) -> None:
-    """Refuses unknown keys; where a trainer's own are among them, only slips for one of ours."""
+    """Refuses unknown keys; where a trainer's own are among them, only typos for one of ours."""
     known = key_types()
     unknown = [str(name) for name in names if name not in known]
-    # A slip for `recorder_type` makes all of a trainer's keys unknown, so slips come first.
+    # A typo in `recorder_type` makes all of a trainer's keys unknown, so typos come first.
     for name in unknown:
         if find_typo(name, known):
             raise ConfigError(f"In {origin}: unknown key {name!r}.{did_you_mean(name, known)}")
@@ -202,29 +196,35 @@ def _read(key: str, value: Any) -> Any:
         return _json_value(value, key)
     if key == "stall_limits":
         for name, seconds in value.items():
-            _check_number(f"{key}.{printable(name)}", seconds)
+            check_number(f"{key}.{printable(name)}", seconds)
     elif key in ("dir", "ring_dir"):
         if not value or "\0" in value:
             raise ConfigError(f"{key} is empty or has a NUL in it. Give a directory.")
         return os.path.expanduser(value)
+    elif key == "root_cause_rules":
+        _check_root_cause_rules(value)
     elif key == "run" and value is not None:
         check_run_name(value)
     items = value if isinstance(value, tuple) else (value,)
     for number in items:
         if type(number) in (int, float):
-            _check_number(key, number)
+            check_number(key, number)
     return list(value) if isinstance(value, tuple) else value
 
 
-def _check_number(key: str, number: float) -> None:
-    zero_is_fine = key in _MAY_BE_ZERO
-    if not (0 < number < math.inf or (zero_is_fine and number == 0)):
-        least = "0 or more" if zero_is_fine else "above 0"
-        raise ConfigError(f"{key} is {number:g}. Give a finite number, {least}.")
+def _check_root_cause_rules(rules: Mapping[str, str]) -> None:
+    for phrase, cause in rules.items():
+        if not phrase.strip():
+            raise ConfigError(
+                "root_cause_rules has an empty phrase, which every error would match."
+            )
+        if cause not in ROOT_CAUSES:
+            fix = did_you_mean(cause, ROOT_CAUSES) or f" The causes are {', '.join(ROOT_CAUSES)}."
+            raise ConfigError(f"root_cause_rules has the unknown cause {cause[:80]!r}.{fix}")
 
 
 def _json_value(value: Any, path: str) -> Any:
-    """Metadata as the journal will give it back."""
+    """Returns metadata as the journal will give it back."""
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, Mapping):
@@ -261,7 +261,7 @@ def _read_overlay(origin: str, overlay: Mapping[str, Any]) -> _Source:
                 values[key] = replace(
                     None if value[REPLACE] is None else _read(key, value[REPLACE])
                 )
-            elif key == "stall_limits":
+            elif key in ("stall_limits", "root_cause_rules"):
                 limits = convert(value, _MAPPING, key)
                 deleted = {name: item for name, item in limits.items() if is_delete(item)}
                 values[key] = (
@@ -323,7 +323,8 @@ def _build(merged: Mapping[str, Any]) -> Config:
     def take(group: Any) -> Any:
         return group(**{f.name: values.pop(f.name) for f in fields(group) if f.name in values})
 
-    limits, rates = take(StallLimits), take(Rates)
+    limits = take(StallLimits)
+    rates = take(Rates)
     config = Config(limits=limits, rates=rates, **values)
     if config.rank is not None and config.world_size and config.rank >= config.world_size:
         raise ConfigError(

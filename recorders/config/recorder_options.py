@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +11,8 @@ from typing import Any, get_type_hints
 from recorders._text import did_you_mean, printable
 from recorders.base import Recorder
 from recorders.config.convert import convert, describe
+from recorders.config.secrets import is_secret as is_secret
+from recorders.config.secrets import mask as mask
 from recorders.errors import ConfigError
 
 REQUIRED: Any = inspect.Parameter.empty
@@ -112,24 +113,3 @@ def _arguments(name: str, options: Mapping[str, Option], given: dict[str, Any]) 
                 f"Add {name}.{key}=VALUE to recorder_spec."
             )
     return given
-
-
-def mask(text: str, spec: Mapping[str, Any]) -> str:
-    """Hides the values of secret-looking options wherever someone else's message repeats them."""
-    for key, value in spec.items():
-        if is_secret(key, value):
-            for part in value.values() if isinstance(value, Mapping) else (value,):
-                if isinstance(part, str) and len(part) > 3:
-                    text = text.replace(part, "***")
-    return text
-
-
-def is_secret(key: str, value: object) -> bool:
-    """Whether an option's name or value suggests a credential. A URL may be one."""
-    words = ("url", "uri", "dsn", "token", "key", "secret", "pass", "auth", "cred", "header")
-    option = key.rpartition(".")[2].lower()
-    if any(word in option for word in words):
-        return True
-    if isinstance(value, Mapping):
-        return any(is_secret(str(inner), item) for inner, item in value.items())
-    return bool(re.search(r"[@?]|https?://[^/]+/.", str(value)))

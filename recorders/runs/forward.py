@@ -3,37 +3,38 @@
 from __future__ import annotations
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from recorders._encoding import Decoder
-from recorders.analysis.timeline.timeline import Header
-from recorders.base import Recorder, Update
-from recorders.capture.recorder_threads import Worker
+from recorders.base import Recorder
+from recorders.capture.recorder_threads import RecorderThreads
 from recorders.config.schema import Config
-from recorders.events import Entry, Event
+from recorders.events import Entry
 from recorders.job.model import Job
 from recorders.journal import format
 from recorders.journal.processes import Process
 from recorders.journal.reader import Scanner, batches_in
-from recorders.journal.stores.local import Store
+from recorders.journal.stores.base import Store
 from recorders.runs.run import Run
 from recorders.summary import Summary
 
-#: Entries held for a recorder that is slow.
-_BACKLOG = 50_000
+#: A slow recorder loses its oldest entries this many at a time.
+_CHUNK_ENTRIES = 1024
 
 
 class _Follower:
     """Decodes what is new in one process's files."""
 
     def __init__(self, store: Store, process: Process, *, from_start: bool) -> None:
-        self._store, self._process = store, process
+        self._store = store
+        self._process = process
         timeline = process.timeline
         start = 0 if from_start else timeline.state.next
-        offset, metadata = timeline.header.offset_ns, timeline.job.metadata
-        self._decoder = Decoder(offset, metadata, timeline.state.names, start)
+        offset_ns = timeline.header.offset_ns
+        self._decoder = Decoder(offset_ns, timeline.job.metadata, timeline.state.names, start)
         self._scanners: dict[str, Scanner] = {}
         for name, size in () if from_start else process.reader.files.items():
             self._scanners[name] = Scanner(store, name)
@@ -49,86 +50,59 @@ class _Follower:
                     yield from self._decoder.entries(batch)
 
 
-class _Adapter(Recorder):
-    """A worker serves one process, and the leader is another process after each restart."""
-
-    reads_entries = False
-
-    def __init__(self, recorder: Recorder, job: Job) -> None:
-        self.recorder, self.job = recorder, job
-        self.entries: deque[Entry] = deque(maxlen=_BACKLOG if recorder.reads_entries else 0)
-
-    def export(self, update: Update) -> None:
-        entries = [self.entries.popleft() for _ in range(len(self.entries))]
-        self.recorder.export(replace(update, entries=entries, job=self.job))
-
-    def close(self) -> None:
-        self.recorder.close()
-
-    def default_interval_seconds(self, job: Job) -> float:
-        return self.recorder.default_interval_seconds(job)
-
-
-class Relay:
+class Forwarder:
     """Each recorder runs on its own thread, so none can hold up the watching."""
 
     def __init__(self, run: Run, recorders: Mapping[str, Recorder], config: Config) -> None:
-        self._run, self._recorders, self._config = run, recorders, config
-        self._workers: list[tuple[Worker, _Adapter]] = []
+        self._run = run
+        self._recorders = recorders
+        self._config = config
         #: What went wrong in the recorders, as in a summary's counters.
         self.counts: Counter[str] = Counter()
+        self._threads: RecorderThreads | None = None
         self._followers: dict[Process, _Follower] = {}
-        self._began = time.time_ns()
-        self._news: object = None
-        self._latest: Summary | None = None
+        self._began_epoch_ns = time.time_ns()
+        self._latest: tuple[Summary, Job] | None = None
 
     def feed(self, summary: Summary) -> None:
-        """Call it after each refresh. A change of state or a new finding is sent at once."""
+        """Passes on what a refresh found. A change of state or a new finding is sent at once."""
         if not self._recorders:
             return
         leader = self._run.leader
-        if not self._workers:
-            self._start(leader)
-        entries = self._entries(leader)
-        self._latest = summary
+        threads = self._threads or self._start(leader)
+        entries = self._new_entries(leader)
+        for start in range(0, len(entries), _CHUNK_ENTRIES):
+            threads.offer(entries[start : start + _CHUNK_ENTRIES])
+        self._latest = (summary, leader)
         findings = [(finding.id, finding.ongoing) for finding in summary.findings]
-        news, now = (
-            (summary.outcome, summary.stalled, len(summary.attempts), findings),
-            time.monotonic(),
-        )
-        for worker, adapter in self._workers:
-            adapter.job = leader
-            if adapter.recorder.reads_entries:
-                lost = len(adapter.entries) + len(entries) - _BACKLOG
-                self.counts[f"{worker.name}.dropped_entries"] += max(0, lost)
-                adapter.entries.extend(entries)
-            if news != self._news or worker.due <= now or len(adapter.entries) > _BACKLOG // 4:
-                worker.due = now + worker.interval
-                worker.deliver(self._counted(summary))
-        self._news = news
+        state = (summary.outcome, summary.stalled, len(summary.attempts), findings)
+        threads.publish(partial(self._with_counts, summary), leader, state)
 
     def close(self) -> None:
         """Sends the final update, and waits `shutdown_seconds` at most."""
-        deadline = time.monotonic() + self._config.shutdown_seconds
-        for worker, _ in self._workers:
-            if self._latest:
-                worker.deliver(self._counted(self._latest), deadline)
-        for worker, _ in self._workers:
-            worker.thread.join(max(0.0, deadline - time.monotonic()))
+        if self._threads and self._latest:
+            summary, leader = self._latest
+            deadline = time.monotonic() + self._config.shutdown_seconds
+            self._threads.publish_all(partial(self._with_counts, summary), leader, deadline)
+            self._threads.join_until(deadline)
 
-    def _counted(self, summary: Summary) -> Summary:
+    def _with_counts(self, summary: Summary) -> Summary:
         return replace(summary, counters=dict(Counter(summary.counters) + self.counts.copy()))
 
-    def _start(self, leader: Job) -> None:
-        interval, location = self._config.interval_seconds, self._run.store.location
-        for name, recorder in self._recorders.items():
-            adapter = _Adapter(recorder, leader)
-            worker = Worker(name, adapter, Header("", leader), interval, self.counts, location)
-            worker.thread.start()
-            self._workers.append((worker, adapter))
+    def _start(self, leader: Job) -> RecorderThreads:
+        self._threads = RecorderThreads(
+            self._recorders,
+            leader,
+            interval_seconds=self._config.interval_seconds,
+            counts=self.counts,
+            run_dir=self._run.store.location,
+        )
+        for thread in self._threads.threads:
+            thread.start()
+        return self._threads
 
-    def _entries(self, leader: Job) -> list[Entry]:
-        """Those that the leader recorded since watching began."""
+    def _new_entries(self, leader: Job) -> list[Entry]:
+        """Returns what the leader has recorded since the last call, or since watching began."""
         if not any(recorder.reads_entries for recorder in self._recorders.values()):
             return []
         entries: list[Entry] = []
@@ -137,8 +111,11 @@ class Relay:
             if (header.job.role, header.job.rank) != (leader.role, leader.rank):
                 continue
             if process not in self._followers:
-                new = self._latest is not None or header.start_ns + header.offset_ns > self._began
-                self._followers[process] = _Follower(self._run.store, process, from_start=new)
+                started_epoch_ns = header.start_ns + header.offset_ns
+                is_new = self._latest is not None or started_epoch_ns > self._began_epoch_ns
+                self._followers[process] = _Follower(self._run.store, process, from_start=is_new)
             entries += self._followers[process].fresh()
-        # A heartbeat with details is the journal's bookkeeping.
-        return [e for e in entries if not (e.event is Event.HEARTBEAT and e.details)]
+        return entries
+
+
+Relay = Forwarder

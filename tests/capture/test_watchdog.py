@@ -54,7 +54,7 @@ def test_each_stall_is_logged_once_with_stacks_and_a_recovery(caplog):
     assert ["has stalled" in line for line in caplog.messages] == [True, False, True, False]
     assert "in data_loading at step 7" in caplog.messages[0] and "recovered" in caplog.messages[1]
     stacks = entries(Event.STALL)[0].details["stacks"]
-    assert "in test_each_stall_is_logged_once" in stacks and "recorders-pump" not in stacks
+    assert "in test_each_stall_is_logged_once" in stacks and "recorders-drain" not in stacks
     offline = recorders.summarize("runs/r").findings
     assert [found.id for found in offline] == [found.id for found in summary.findings]
 

@@ -115,7 +115,7 @@ def test_a_write_that_never_finishes_holds_up_no_other_for_long():
     running = measurement.initialize(run="job", drain_seconds=0.05)
     measurement.record(Event.START_STEP, 0)
     # As when a debugger raises between the claim of a slot and the write.
-    next(ring_writer.current().positions)
+    next(ring_writer.current().cursor.positions)
     measurement.record(Event.START_STEP, 1)
     eventually(lambda: running.summary().last_step == 1)
     measurement.shutdown()
@@ -162,7 +162,7 @@ def test_a_signal_handler_may_shut_down_in_the_middle_of_a_summary():
             sys.exit(9)
         signal.signal(signal.SIGUSR1, handler)
         measurement.record(Event.START_STEP, 5)
-        with running._pump._lock:
+        with running._pipeline.parts.drain.lock:
             signal.raise_signal(signal.SIGUSR1)
     """)
     assert result.returncode == 9 and started_steps(RUN) == [5]
@@ -179,10 +179,10 @@ def test_a_child_forked_while_every_lock_is_held_is_silent_and_exits():
 
         running = measurement.initialize(run="job", recorder_type="pids", interval_seconds=0.02)
         measurement.record(Event.START_JOB)
-        pump, held, forked = running._pump, threading.Event(), threading.Event()
+        parts, held, forked = running._pipeline.parts, threading.Event(), threading.Event()
 
         def hold():
-            with pump._lock, pump._scribe._lock, pump._workers[0]._lock:
+            with parts.drain.lock, parts.journal._lock, parts.recorders.threads[0]._lock:
                 held.set()
                 forked.wait()
 
@@ -254,7 +254,7 @@ def test_starting_again_and_again_leaves_no_thread_descriptor_or_mapping(launch,
     census = (
         "(gc.collect() * 0, len(os.listdir('/proc/self/task')), len(os.listdir('/proc/self/fd')),"
         " open('/proc/self/maps').read().count('.ring'), sys.exit.__class__.__name__,"
-        " sum(type(o).__name__ == 'Pump' for o in gc.get_objects()))"
+        " sum(type(o).__name__ == 'Pipeline' for o in gc.get_objects()))"
     )
     before = job(census)
     for number in range(lives):

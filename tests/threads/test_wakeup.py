@@ -8,7 +8,7 @@ from recorders._threads.wakeup import Wakeup
 @pytest.mark.parametrize("seconds", [0, 1e-9])
 def test_a_wait_whose_time_runs_out_as_it_begins_returns(seconds):
     for _ in range(3000):
-        bell = Wakeup()
-        assert not bell.wait(seconds)
-        bell.ring(None)
-        assert bell.wait(seconds) and not bell.wait(seconds)
+        wakeup = Wakeup()
+        assert not wakeup.wait(seconds)
+        wakeup.notify(None)
+        assert wakeup.wait(seconds) and not wakeup.wait(seconds)

@@ -1,0 +1,67 @@
+"""Summarizes a running process, for its recorders and for `Measurement.summary`."""
+
+from __future__ import annotations
+
+import importlib
+import time
+from dataclasses import replace
+
+from recorders.analysis.timeline.timeline import Liveness
+from recorders.capture.drain import Drain
+from recorders.capture.history_thread import HistoryThread
+from recorders.job.model import Job
+from recorders.summary import Summary
+
+
+def blank_summary(job: Job) -> Summary:
+    """Returns the summary of a process that has measured nothing."""
+    return Summary(job.run, job.metadata, whole_run=False)
+
+
+def import_analysis() -> None:
+    """Imports what `build` needs. A fork during an import on our thread would leave it locked."""
+    importlib.import_module("recorders.analysis.summarize")
+
+
+class LiveSummary:
+    """Joins the process's own timeline to the earlier attempts, where it has read those."""
+
+    def __init__(self, drain: Drain, history: HistoryThread) -> None:
+        self._drain = drain
+        self._history = history
+        self._latest = blank_summary(drain.timeline.job)
+        self._is_refreshing = False
+
+    def refresh(self) -> Summary:
+        """Drains the ring, and returns the summary of everything recorded so far."""
+        with self._drain.lock:
+            if self._is_refreshing:
+                return self._latest  # A signal handler has interrupted this very method.
+            try:
+                self._is_refreshing = True
+                self._drain.record_status()
+                self._drain.drain()
+                self._latest = self._build()
+            finally:
+                self._is_refreshing = False
+            return self._latest
+
+    def for_export(self) -> Summary:
+        """Returns the summary of what has been drained. The caller holds the drain's lock."""
+        try:
+            return self._build()
+        except Exception as error:
+            self._drain.count_error(error)
+            return blank_summary(self._drain.timeline.job)
+
+    def _build(self) -> Summary:
+        # A process with only a journal may never need it, and starts sooner without.
+        from recorders.analysis.summarize import build_summary
+
+        timeline = self._drain.timeline
+        earlier = self._history.timelines
+        # Records that are still to be fed may say that what looks open has long ended.
+        timeline.observe(Liveness(now_ns=time.monotonic_ns(), is_current=self._drain.is_current))
+        if earlier is None or not timeline.state.attempts:
+            return replace(build_summary([timeline], timeline.job), whole_run=False)
+        return build_summary([*earlier, timeline], timeline.job)
