@@ -58,41 +58,36 @@ def _opened(paths: tuple[str, ...]) -> Iterator[tuple[str, IO[bytes]]]:
 
 @click.command("import")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@click.option("--into", metavar="RUN_DIR", help="The run to make or add to.")
-@click.option(
-    "--dir", "directory", metavar="DIR", help="Import every run in the files, each into DIR/RUN."
-)
+@click.option("--into", metavar="RUN_DIR", required=True, help="The run to make or add to.")
 @click.option("--run", "only_run", metavar="NAME", help="Take one of several runs in the file.")
-def command(
-    files: tuple[str, ...], into: str | None, directory: str | None, only_run: str | None
-) -> None:
+@click.option(
+    "--by-run", is_flag=True, help="Import many runs, each into a directory inside --into."
+)
+def command(files: tuple[str, ...], into: str, only_run: str | None, by_run: bool) -> None:
     """Add events from files to a run, or to many runs.
 
     FILE is JSON Lines, or the log of ml-goodput-measurement as `gcloud logging read --format=json`
     saves it; gzipped or not; - is standard input. Events that a run has already are skipped.
 
-    With --dir, a line's "run" says which run it belongs to. A file in which no line has one is a
-    run of its own, named after the file.
+    With --by-run, a line's "run" says which run it belongs to. A file in which no line has one is
+    a run of its own, named after the file.
     """
-    if (into is None) == (directory is None):
-        raise click.UsageError("Give either --into RUN_DIR for one run, or --dir DIR for many.")
     # A directory that cannot be used is refused before a long read.
-    open_store(into or directory or "")
+    open_store(into)
     with contextlib.closing(_opened(files)) as streams:  # type: ignore[type-var]
         parsed = importer.read(streams, only_run)
-    if into is not None:
-        targets = {into: importer.as_one_run(parsed)}
+    if by_run:
+        runs = importer.by_run(parsed)
+        targets = {run_location(into, name): events for name, events in runs.items()}
+        where = f"{count(len(targets), 'run')} in {printable(into)}"
     else:
-        targets = {
-            run_location(directory or "", name): events
-            for name, events in importer.by_run(parsed).items()
-        }
+        targets = {into: importer.as_one_run(parsed)}
+        where = printable(into)
     total = sum(map(len, targets.values()))
     if sys.stderr.isatty() and total > _MANY_EVENTS:
         click.echo(f"Putting {total:,} events in order and writing them...", err=True)
     new = _write(targets)
 
-    where = printable(into or f"{count(len(targets), 'run')} in {directory}")
     repeated = f"; {total - new:,} were already there" if total > new else ""
     click.echo(f"Imported {count(new, 'event')} into {where}{repeated}.")
     if parsed.skipped:

@@ -80,7 +80,7 @@ def as_one_run(parsed: ParsedEvents) -> RunEvents:
     if len(names) > 1:
         raise _refusal(
             f"These events are of {len(names)} runs: {shown_list(names)}. Choose one with --run, "
-            "or import them all with --dir in place of --into"
+            "or import them all with --by-run"
         )
     return _joined(parsed, list(parsed.sources))
 
@@ -103,7 +103,7 @@ def by_run(parsed: ParsedEvents) -> dict[str, RunEvents]:
         except ConfigError:
             raise _refusal(
                 f"The run {shown(name)} cannot be a directory's name. Import it alone, with --run "
-                "and --into"
+                "and without --by-run"
             ) from None
         sources[name].append(source)
     return {name: _joined(parsed, sources[name]) for name in sorted(sources)}
@@ -118,7 +118,7 @@ def _implied_run(parsed: ParsedEvents, source: Source, named: set[str]) -> str:
     if parsed.only_run:
         return parsed.only_run
     if file == STANDARD_INPUT:
-        raise _refusal(f'No line of {file} names its "run". Give the run\'s directory with --into')
+        raise _refusal(f'No line of {file} names its "run". Import it without --by-run')
     return _FILE_SUFFIX.sub("", os.path.basename(file))
 
 

@@ -1,4 +1,4 @@
-"""`recorders import --dir` takes many runs in one call."""
+"""`recorders import --by-run` takes many runs in one call."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from tests.support.jsonl_runs import T0, as_bytes, imported, invoke, restarted, 
 def import_files(contents, *args, status=0):
     for name, lines in contents.items():
         Path(name).write_bytes(as_bytes(lines))
-    return invoke("import", *contents, "--dir", "runs", *args, status=status).output
+    return invoke("import", *contents, "--into", "runs", "--by-run", *args, status=status).output
 
 
 def elapsed_by_run():
@@ -42,7 +42,7 @@ def test_exports_of_several_runs_are_kept_apart():
     imported(restarted(), "old/a")
     imported(steps(0, 1, 3), "old/b")
     text = invoke("export", "old/a").stdout + invoke("export", "old/b").stdout
-    invoke("import", "-", "--dir", "runs", input=text)
+    invoke("import", "-", "--into", "runs", "--by-run", input=text)
     assert elapsed_by_run() == {"a": 170, "b": 3}
 
 
@@ -74,8 +74,10 @@ def test_a_fault_in_one_run_imports_none(more, cause):
 
 
 def test_standard_input_has_no_name_to_give_a_run():
-    result = invoke("import", "-", "--dir", "runs", input=as_bytes(restarted()), status=2)
-    assert "--into" in result.output
+    result = invoke(
+        "import", "-", "--into", "runs", "--by-run", input=as_bytes(restarted()), status=2
+    )
+    assert "without --by-run" in result.output
 
 
 def test_a_write_that_fails_in_the_last_run_undoes_the_first(monkeypatch):
@@ -90,8 +92,3 @@ def test_a_write_that_fails_in_the_last_run_undoes_the_first(monkeypatch):
     lines = steps(0, 1, 2, run="a") + steps(0, 1, 3, run="b")
     assert "No space left" in import_files({"all": lines}, status=2)
     assert not journals("runs")
-
-
-@pytest.mark.parametrize("args", [[], ["--into", "runs/a", "--dir", "runs"]])
-def test_exactly_one_of_into_and_dir_is_needed(args):
-    assert "either --into" in invoke("import", "-", *args, input="", status=2).output
