@@ -1,9 +1,11 @@
-"""Makes docs/images/report.png from a made-up run. Usage: python -m tools.report_picture
+"""Makes docs/images/report.png from a made-up run.
 
-Needs Chromium, its driver, Selenium and Pillow.
+Usage: python -m tools.report_picture [RUN_DIR]. The run is kept in RUN_DIR, and used again from
+there. Needs Chromium, its driver, Selenium and Pillow.
 """
 
 import io
+import sys
 import tempfile
 from pathlib import Path
 
@@ -21,9 +23,10 @@ RATES = {
 PICTURE = Path(__file__).parent.parent / "docs/images/report.png"
 
 with tempfile.TemporaryDirectory() as work:
-    run = Path(work, "llama-7b")
+    run = Path(sys.argv[1]) if sys.argv[1:] else Path(work, "llama-7b")
     page = Path(work, "report.html")
-    invoke("import", "-", "--into", run, input=as_bytes(pretraining(sections=True)))
+    if not run.exists():
+        invoke("import", "-", "--into", run, input=as_bytes(pretraining(sections=True)))
     invoke("report", run, "--html", page, *(part for pair in RATES.items() for part in pair))
     with chromium() as browser:
         browser.open(page, 1280)

@@ -82,14 +82,17 @@ def figure_words(summary: Summary) -> list[str]:
 
 
 def _time_figures(summary: Summary) -> list[Figure]:
-    """Return goodput, and the figures that qualify it right after it."""
+    """Return goodput, the elapsed time and the disruptions.
+
+    A figure that qualifies goodput belongs right after it, with a `share` to color its tile.
+    """
     productive_seconds = summary.seconds.get("productive", 0.0)
     badput_seconds = max(0.0, summary.elapsed_seconds - productive_seconds)
     return [
         Figure(
             label="Goodput",
             value=percent(summary.goodput),
-            note=f"{duration(productive_seconds)} in steps that were kept",
+            note=f"{duration(productive_seconds)} of training that was kept",
             words=None,
             share=summary.goodput,
         ),
@@ -102,7 +105,7 @@ def _time_figures(summary: Summary) -> list[Figure]:
         Figure(
             label="Disruptions",
             value=f"{summary.disruptions:,}",
-            note=f"{count(summary.redone_steps, 'step')} lost",
+            note=f"restarts or rollbacks; {count(summary.redone_steps, 'step')} lost",
             words=count(summary.disruptions, "disruption"),
         ),
     ]
