@@ -1,261 +1,256 @@
-"""Turns a loop's boundaries into steps, data waits and sections, for a device of each kind."""
+"""The step tracker: turns a loop's boundaries into steps, data waits and sections."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import logging
+import weakref
+from collections.abc import Callable, Mapping
+from threading import get_ident
 from time import monotonic_ns
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from recorders import Event, measurement
+from trainer_hooks._common.device_clock import DeviceClock, Done
+from trainer_hooks._common.event_queue import EventQueue, loggable
 from trainer_hooks._common.session import guarded
 
+__all__ = ["StepTracker", "Steps", "loggable", "record_values", "report_doubt"]
+
+_T = TypeVar("_T")
+_log = logging.getLogger("recorders")
+
 # Looking a member up on an enum costs a good part of what recording it does.
-_START_STEP, _END_STEP = Event.START_STEP, Event.END_STEP
-_START_DATA, _END_DATA = Event.START_DATA_LOADING, Event.END_DATA_LOADING
+_START_STEP = Event.START_STEP
+_END_STEP = Event.END_STEP
+_START_DATA = Event.START_DATA_LOADING
+_END_DATA = Event.END_DATA_LOADING
 
-_ARGUMENT_NAMES = frozenset({"event", "step", "name", "monotonic_ns", "on_thread"})
-
-
-def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A trainer's values as keywords for `record`. One named like an argument gets a `_`."""
-    return {f"{k}_" if k in _ARGUMENT_NAMES else str(k): value for k, value in values.items()}
+#: How often a device event is placed on an idle device, to tie its clock to the host's.
+_TIE_INTERVAL_NS = 100_000_000
 
 
 @guarded
 def record_values(step: int | None, values: Mapping[str, Any]) -> None:
+    """Records a step's values at once."""
     if values:
         measurement.record(Event.VALUES, step, **loggable(values))
 
 
-class Steps:
-    """For work that is done when its call returns. No method raises."""
+def report_doubt(message: str) -> None:
+    """Says in the log and in the report what a hook cannot tell, and what would help."""
+    _log.warning("%s", message)
+    measurement.record(Event.WARNING, message=message)
 
-    def __init__(self, number: int = 1) -> None:
+
+class Listener(Protocol):
+    """Hears from a tracker what happens outside the loop's own calls."""
+
+    def phase_starting(self, name: str) -> None: ...
+    def phase_ended(self, name: str | None) -> None: ...
+    def attempt_ending(self, failed: bool) -> None: ...
+
+
+class StepTracker:
+    """Records one training thread's steps, on any device. No method raises an error of its own.
+
+    Args:
+        clock: The device's clock, or None if work is done when its call returns.
+        number: The number of the first step.
+        held: Whether to keep all events until `release`, for a measurement that is yet to start.
+    """
+
+    def __init__(
+        self, clock: DeviceClock | None = None, number: int = 1, *, held: bool = False
+    ) -> None:
         #: The step in progress, or else the next.
         self.number = number
         self.open = False
-        self._section: AbstractContextManager[None] | None = None
+        #: The step has begun, and `pause` has stopped it for now.
+        self.paused = False
+        self.is_fetching = False
+        self.current_section: str | None = None
+        self.events = EventQueue(held=held)
+        self.listener: weakref.ref[Listener] | None = None
+        self._tied_ns = 0
+        self._wait_seconds = 0.0
+        self.set_clock(clock)
+        if not held:
+            self.observe()
+
+    def set_clock(self, clock: DeviceClock | None) -> None:
+        """Changes the device's clock, as when the model has moved."""
+        if self.events.clock is not None:
+            self.events.flush()
+        self.events.clock = clock
+        self._is_timed = clock is not None and clock.has_timed_events
+
+    def observe(self) -> None:
+        """Has the phases and sections that the user marks go through this tracker."""
+        running = measurement.current()
+        if running is not None and running.observer is not self:
+            if isinstance(running.observer, StepTracker):
+                running.observer.events.flush()
+            running.observer = self
+            self._wait_seconds = running.config.shutdown_seconds
+
+    def release(self) -> None:
+        """Stops holding events, since the measurement has started."""
+        self.observe()
+        self.events.release()
 
     def fetching(self) -> None:
-        """The loop starts to wait for a batch."""
-        measurement.record(_START_DATA)
+        """Starts the wait for a batch."""
+        self.is_fetching = True
+        if self._is_timed and self.open:
+            self.events.add(_START_DATA, after_device=True)
+        else:
+            self.events.record(_START_DATA)
 
     def fetched(self, begin: bool) -> None:
-        """The wait is over. With `begin`, the batch starts a step unless one is in progress."""
-        measurement.record(_END_DATA)
+        """Ends the wait. With `begin`, the batch starts a step unless one is in progress."""
+        self.is_fetching = False
+        self.events.record(_END_DATA)
         if begin:
             self.begin()
 
-    def begin(self) -> None:
-        if not self.open:
-            self.open = True
-            measurement.record(_START_STEP, self.number)
+    def fetch(self, next_batch: Callable[[], _T]) -> _T:
+        """Returns `next_batch()`, timed as data loading."""
+        self.fetching()
+        try:
+            return next_batch()
+        except StopIteration:
+            raise
+        except Exception:
+            # Passing through the measurement's own block is what names the phase in a finding.
+            with measurement.phase("data_loading"):
+                raise
+        finally:
+            self.fetched(begin=False)
+
+    def begin(self, at_ns: int | None = None) -> None:
+        """Starts or resumes a step unless one is in progress, now or at an earlier time."""
+        if self.open:
+            return
+        self.open = True
+        self.paused = False
+        events = self.events
+        if events.open_phases:  # The start of a step ends them.
+            events.open_phases.clear()
+        if at_ns is None:
+            events.record(_START_STEP, self.number)
+        else:
+            events.thread = get_ident()
+            events.add(_START_STEP, self.number, at_ns=at_ns)
+        if self._is_timed and events.is_direct:
+            self._tie_clocks()
 
     def section(self, name: str | None) -> None:
-        """Ends the section in progress, and starts the named one."""
-        if self._section is not None:
-            self._section.__exit__(None, None, None)
-            self._section = None
+        """Ends the section in progress and starts the named one, where they can be timed."""
+        previous = self.current_section
+        if name == previous or not (self._is_timed or self.events.clock is None):
+            return
+        self.current_section = name
+        if previous is not None:
+            self.events.add(Event.END_SECTION, None, {"name": previous}, after_device=True)
         if name is not None:
-            self._section = measurement.section(name)
-            self._section.__enter__()
+            self.events.add(
+                Event.START_SECTION, None, {"name": name}, after_device=previous is None
+            )
 
-    def finish(self) -> None:
-        """All the work of the step in progress has been handed to the device."""
+    def finish(
+        self,
+        work: Done | None = None,
+        values: Mapping[str, Any] | None = None,
+        count: int = 1,
+        *,
+        at_ns: int | None = None,
+    ) -> None:
+        """Ends the step in progress once the device has run it.
+
+        Args:
+            work: Says whether the step's result is ready, for a `PolledClock`.
+            values: The step's values.
+            count: How many steps, from `number` on, the device runs in one go.
+            at_ns: When the host handed the last of the work over, if that was earlier than now.
+        """
+        if not self.open:
+            return
+        if self.current_section is not None:
+            self.section(None)
+        self.open = False
+        if at_ns is not None:
+            self.events.add(_END_STEP, self.number, at_ns=at_ns, after_device=True)
+        elif self.events.clock is None and count == 1 and not values:
+            self.events.record(_END_STEP, self.number)
+        else:
+            self.events.end_steps(self.number + count - 1, work, values, count)
+        self.number += count
+
+    def pause(self) -> None:
+        """Stops the step in progress unfinished. It is counted only if `begin` resumes it."""
         if self.open:
-            if self._section is not None:
-                self.section(None)
+            self.section(None)
             self.open = False
-            measurement.record(_END_STEP, self.number)
-            self.number += 1
+            self.paused = True
+            self.events.add(Event.PAUSE_STEP, self.number, after_device=True)
 
     def renumber(self, number: int) -> None:
         """Makes that the next step. Another one in progress is given up, as after a rollback."""
         if number != self.number:
-            if self.open:
-                self.section(None)
-            self.open = False
+            self.pause()
+            self.paused = False
             self.number = number
 
-    def settle(self) -> None:
-        """The loop turns to something else: a finished step must not run on."""
-
-
-class DeferredSteps(Steps):
-    """For an asynchronous device that cannot be asked how far it is.
-
-    The host may wait for a step's work long after it has queued it, so the step runs on until the
-    loop turns to something else. The host's clock says nothing about sections.
-    """
-
-    _unsettled: int | None = None
-
-    def fetching(self) -> None:
-        self.settle()
-        measurement.record(_START_DATA)
-
-    def begin(self) -> None:
-        self.settle()
-        super().begin()
-
-    def section(self, name: str | None) -> None:
-        pass
-
-    def finish(self) -> None:
-        if self.open:
-            self.open = False
-            self._unsettled = self.number
-            self.number += 1
+    def log(self, step: int | None, values: Mapping[str, Any]) -> None:
+        """Records a step's values, such as its loss. A tensor is not waited for."""
+        if values:
+            self.events.log(step, values)
 
     def settle(self) -> None:
-        if self._unsettled is not None:
-            measurement.record(_END_STEP, self._unsettled)
-            self._unsettled = None
+        """Writes the events that the device has reached, as the loop turns to something else."""
+        if not self.events.is_direct:
+            self.events.advance()
 
+    def close(self, error: BaseException | None = None) -> None:
+        """Writes all that is left when training is over, or has raised `error`."""
+        self.events.close(error)
 
-class Mark(Protocol):
-    """A point in a device's queue, such as a `torch.cuda.Event`."""
+    @guarded
+    def span_event(self, event: Event, name: str | None, is_block: bool) -> bool:
+        """Hears of a phase or section from the measurement. Returns True if it will write it."""
+        events = self.events
+        if get_ident() != events.thread:
+            return False
+        is_phase = event.span_kind == "phase"
+        phase = event.phase_name or name
+        listener = self.listener() if self.listener and is_phase else None
+        if is_phase and event.is_start:
+            if listener is not None:
+                listener.phase_starting(phase or "unnamed")
+            events.open_phases.append((phase or "unnamed", is_block))
+        elif is_phase:
+            events.forget_phase(phase)
+        if events.clock is None and events.is_direct and listener is None:
+            return False
+        events.add(event, None, {} if name is None else {"name": name}, after_device=True)
+        if listener is not None and event.is_end:
+            listener.phase_ended(phase)
+        return True
 
-    def query(self) -> bool: ...
-    def elapsed_time(self, later: Any, /) -> float: ...
+    @guarded
+    def attempt_ending(self, failed: bool) -> None:
+        """Hears from the measurement that the attempt's outcome is about to be written."""
+        listener = self.listener() if self.listener else None
+        if listener is not None:
+            listener.attempt_ending(failed)
+        self.events.flush(0.0 if failed else self._wait_seconds)
 
-
-class Queue(Protocol):
-    """A device's queue of work. No call waits for the device."""
-
-    def usable(self) -> bool:
-        """False while marks must be neither placed nor read."""
-
-    def mark(self, spare: Any | None) -> Mark:
-        """Places a mark, reusing one that has been read if it is given."""
-
-
-class DeviceSteps(DeferredSteps):
-    """For a device whose queue takes timed marks, which are read once it has passed them.
-
-    The marks time the sections, end a step when the device did, and tell a wait for data that
-    left the device idle from one that earlier work hid.
-    """
-
-    #: Bounds memory if the device never catches up.
-    _MAX_MARKS = 4096
-    #: The device's clock is read as if it ran slow, by more than any clock drifts. The error then
-    #: has one sign, and each mark that is placed on an idle device clears it.
-    _NS_PER_DEVICE_MS = 999_800
-    _TIE_EVERY_NS = 100_000_000
-
-    def __init__(self, queue: Queue, number: int = 1) -> None:
-        super().__init__(number)
-        self._queue = queue
-        #: The mark, when it was placed, and the step and section that follow it.
-        self._marks: deque[tuple[Mark, int, int, str | None]] = deque()
-        self._spares: list[Mark] = []
-        self._passed: tuple[Mark, int, str | None] | None = None
-        #: On the host's clock: when the device passed that mark, and when it was last seen busy.
-        self._passed_ns = self._busy_ns = 0
-        self._fetching_ns = self._tied_ns = 0
-        #: True while the latest mark is one that could not be placed.
-        self._blind = False
-
-    def fetching(self) -> None:
-        if self.open:
-            self._mark(None)
-        self.settle()
-        self._fetching_ns = monotonic_ns()
-        measurement.record(_START_DATA)
-
-    def fetched(self, begin: bool) -> None:
-        if not self._marks and self._unsettled is None:  # The device was idle all along.
-            measurement.record(_END_DATA)
-            if begin and not self.open:
-                self.open = True
-                measurement.record(_START_STEP, self.number)
-                self._tie(self._fetching_ns)
-            return
-        idle_ns = self._idle_since()
-        # Only the part of the wait that the device sat out is lost. The phase has started already,
-        # so that a loader that hangs is named; it is cut short by the part that was hidden.
-        if self._blind:
-            at_ns = monotonic_ns()
-        elif idle_ns is None:
-            at_ns = self._fetching_ns
-        else:
-            at_ns = monotonic_ns() - max(0, idle_ns - self._fetching_ns)
-        measurement.record_at(at_ns, _END_DATA)
-        if begin and not self.open:
-            self._begin(at_ns)
-
-    def begin(self) -> None:
-        if not self.open:
-            self.settle()
-            self._begin(monotonic_ns())
-
-    def section(self, name: str | None) -> None:
-        self._mark(name)
-
-    def finish(self) -> None:
-        if self.open:
-            self._mark(None)
-            super().finish()
-
-    def settle(self) -> None:
-        """Ends a finished step at the time the device did. While it is busy, the step runs on."""
-        if self._unsettled is not None and (idle_ns := self._idle_since()) is not None:
-            measurement.record_at(idle_ns, _END_STEP, self._unsettled)
-            self._unsettled = None
-
-    def _begin(self, at_ns: int) -> None:
-        if self._unsettled is not None:
-            measurement.record_at(at_ns, _END_STEP, self._unsettled)
-            self._unsettled = None
-        self.open = True
-        measurement.record_at(at_ns, _START_STEP, self.number)
-        self._tie(at_ns)
-
-    def _tie(self, now_ns: int) -> None:
-        """An idle device passes a mark at once, which ties its clock to the host's."""
-        if not self._marks and now_ns - self._tied_ns > self._TIE_EVERY_NS:
+    def _tie_clocks(self) -> None:
+        """Places a device event, which an idle device passes at a time that the host knows."""
+        now_ns = monotonic_ns()
+        if now_ns - self._tied_ns > _TIE_INTERVAL_NS:
             self._tied_ns = now_ns
-            self._mark(None)
+            self.events.add(None, after_device=True)
 
-    @guarded
-    def _mark(self, section: str | None) -> None:
-        if len(self._marks) >= self._MAX_MARKS:
-            self._marks.clear()
-            self._passed = None
-        self._blind = True
-        if self._queue.usable():
-            placed_ns = monotonic_ns()
-            mark = self._queue.mark(self._spares.pop() if self._spares else None)
-            self._marks.append((mark, placed_ns, self.number, section))
-            self._blind = False
 
-    @guarded
-    def _idle_since(self) -> int | None:
-        """Reads the marks that have been passed. Gives the time of the last, or None if busy."""
-        marks = self._marks
-        if self._blind:
-            return monotonic_ns()
-        if marks and not self._queue.usable():
-            return None
-        while marks:
-            now_ns = monotonic_ns()
-            if not marks[0][0].query():
-                self._busy_ns = now_ns
-                return None
-            mark, passed_ns, step, section = marks.popleft()
-            if self._passed is not None:
-                earlier, its_step, its_section = self._passed
-                milliseconds = earlier.elapsed_time(mark)
-                self._spares.append(earlier)
-                between_ns = int(milliseconds * self._NS_PER_DEVICE_MS)
-                passed_ns = max(passed_ns, self._passed_ns + between_ns)
-                if its_section is not None:
-                    measurement.record(
-                        Event.SECTION_TIME, its_step, name=its_section, seconds=milliseconds / 1e3
-                    )
-            self._passed_ns = min(max(passed_ns, self._busy_ns), now_ns)
-            self._passed = (mark, step, section)
-        return self._passed_ns
+Steps = StepTracker

@@ -1,4 +1,4 @@
-"""What the hooks for PyTorch and its trainers share: the device's clock and a model's sections."""
+"""Times the sections of a step through hooks on its model: `forward`, `backward` and `sync`."""
 
 from __future__ import annotations
 
@@ -10,70 +10,40 @@ from typing import Any
 
 import torch
 from torch.compiler import is_compiling
-from torch.nn.parallel import DistributedDataParallel
 
 from trainer_hooks._common.patches import Patches
 from trainer_hooks._common.session import guarded
-from trainer_hooks._common.steps import DeferredSteps, DeviceSteps, Steps
+from trainer_hooks._common.steps import StepTracker
+from trainer_hooks._torch.devices import steps_on
+from trainer_hooks._torch.rank_waits import ddp_of, known_rank, marks_waits, waiting_calls
+
+__all__ = ["ModelHook", "Sections", "ddp_of", "known_rank", "marks_waits", "steps_on"]
 
 #: Backward starts at whichever output the loss came from. Models put that among the first.
 _MAX_OUTPUTS = 8
-#: After the first steps, short ones are sampled. A prime does not beat with logging every n steps.
-_ALWAYS_TIMED_STEPS, _SHORT_STEP_NS, _SAMPLE = 100, 50_000_000, 17
+#: After this many steps, short ones are sampled.
+_ALWAYS_TIMED_STEPS = 100
+#: A step is short below this length, plus the allowance for each wait that is timed in it.
+_SHORT_STEP_NS = 50_000_000
+_ALLOWANCE_PER_WAIT_NS = 5_000_000
+#: One short step in this many is timed. A prime does not coincide with logging every n steps.
+_SAMPLE_INTERVAL = 17
+
 _after_backward: Callable[[Callable[[], None]], None] = (
     torch.autograd.Variable._execution_engine.queue_callback
 )
 
 
-class _CudaQueue:
-    def __init__(self, device: torch.device) -> None:
-        self._index = torch.cuda.current_device() if device.index is None else device.index
-
-    def usable(self) -> bool:
-        # Touching an event would spoil a CUDA graph that is being captured.
-        return not torch.cuda.is_current_stream_capturing()
-
-    def mark(self, spare: Any | None) -> Any:
-        event = spare or torch.Event("cuda", enable_timing=True)
-        event.record(torch.accelerator.current_stream(self._index))
-        return event
-
-
-def steps_on(devices: Iterable[torch.device], number: int = 1) -> Steps:
-    """Steps timed as the first accelerator among the devices needs, or else as the CPU does."""
-    device = next((device for device in devices if device.type not in ("cpu", "meta")), None)
-    if device is None:
-        return Steps(number)
-    if device.type == "cuda" and hasattr(torch, "accelerator"):
-        return DeviceSteps(_CudaQueue(device), number)
-    return DeferredSteps(number)
-
-
-def known_rank() -> dict[str, int]:
-    """The keys `rank` and `world_size`, if a process group of several ranks exists."""
-    distributed = torch.distributed
-    if distributed.is_available() and distributed.is_initialized():
-        size = distributed.get_world_size()
-        if size > 1:
-            return {"rank": distributed.get_rank(), "world_size": size}
-    return {}
-
-
-def ddp_of(model: object) -> DistributedDataParallel | None:
-    """The model as DDP, also under `torch.compile`."""
-    inner = getattr(model, "_orig_mod", model)
-    return inner if isinstance(inner, DistributedDataParallel) else None
-
-
 def _ignore(*_: object) -> None:
-    """What a hook becomes in a copy of its model. Pickles refer to this name."""
+    """Does nothing. A hook becomes this in a copy of its model."""
 
 
 def _inert() -> Callable[..., None]:
+    """Returns the hook of a copied model. Pickles refer to this name."""
     return _ignore
 
 
-class _ModelHook:
+class _Uncompiled:
     """Stays out of compiled graphs, and out of copies of the model such as a moving average."""
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -87,87 +57,124 @@ class _ModelHook:
         return _inert, ()
 
 
-class Sections:
-    """Times `forward`, `backward` and, for DDP, `sync`, between `attach` and `detach`.
+class ModelHook:
+    """A hook before or after a model's forward pass, which starts detached.
 
-    Hooks on a model cost about 0.1 ms a step, so they come off for most steps if those are short.
+    It comes back under the same key each time, or `torch.compile` would compile the model anew.
     """
 
-    def __init__(self, model: torch.nn.Module, steps: Steps) -> None:
-        self.model = model
-        self.attached = False
-        #: The latest step in which a forward pass was seen.
-        self.last_step: int | None = None
-        self._steps = steps
-        self._in_backward = self._needed = self._short = False
-        self._sampled_ns = 0
-        self._finished = 0
-        self._patches = Patches()
-        self._ddp = ddp_of(model)
-        self._backward_hook = _ModelHook(self._backward_started)
-        before, after = _ModelHook(self._forward_started), _ModelHook(self._forward_ended)
-        # They come back under the same keys, or `torch.compile` would compile the model anew.
-        self._hooks: list[tuple[dict[int, Any], int, _ModelHook]] = [
-            (model._forward_pre_hooks, model.register_forward_pre_hook(before).id, before),
-            (model._forward_hooks, model.register_forward_hook(after).id, after),
-        ]
-        self.attach()
+    def __init__(
+        self, model: torch.nn.Module, function: Callable[..., None], *, before: bool
+    ) -> None:
+        self._hook = _Uncompiled(function)
+        self._before = before
+        self._hooks: Any = model._forward_pre_hooks if before else model._forward_hooks
+        register = model.register_forward_pre_hook if before else model.register_forward_hook
+        self._key = register(self._hook).id
+        self.detach()
+
+    @property
+    def attached(self) -> bool:
+        return self._key in self._hooks
 
     def attach(self) -> None:
         if not self.attached:
-            self.attached = True
-            for hooks, key, hook in self._hooks:
-                hooks[key] = hook
-            if self._ddp is not None:
-                self._patches.add(self._ddp, "_sync_buffers", self._broadcast)
+            self._hooks[self._key] = self._hook
+            # It must come before FSDP's hook, which waits for the other ranks.
+            self._hooks.move_to_end(self._key, last=not self._before)
 
     def detach(self) -> None:
+        self._hooks.pop(self._key, None)
+
+
+class Sections:
+    """Times `forward`, `backward` and the waits for other ranks, between `attach` and `detach`.
+
+    Hooks on a model cost about 0.1 ms a step, so they come off for most steps if those are short.
+
+    Args:
+        model: The outermost model, as the loop calls it.
+        steps: The tracker of its steps.
+        hears_forward: False if the caller has its own hook, and calls `forward_started` from it.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, steps: StepTracker, *, hears_forward: bool = True
+    ) -> None:
+        self.model = model
+        self.attached = False
+        self._steps = steps
+        self._in_backward = False
+        self._saw_forward = False
+        self._steps_are_short = False
+        self._sampled_ns = 0
+        self._finished_steps = 0
+        self._patches = Patches()
+        self._ddp = ddp_of(model)
+        self._waits = list(waiting_calls(model))
+        self._short_step_ns = _SHORT_STEP_NS + _ALLOWANCE_PER_WAIT_NS * len(self._waits[1:])
+        self._backward_hook = _Uncompiled(self._backward_started)
+        self._hooks = [ModelHook(model, self._forward_ended, before=False)]
+        if hears_forward:
+            self._hooks.append(ModelHook(model, self.forward_started, before=True))
+        self.attach()
+
+    def attach(self) -> None:
+        """Puts the hooks on the model."""
+        if not self.attached:
+            self.attached = True
+            for hook in self._hooks:
+                hook.attach()
+            for owner, name in self._waits:
+                self._patches.add(owner, name, self._wait)
+
+    def detach(self) -> None:
+        """Leaves the model as it was."""
         self.attached = False
         self._patches.undo()
-        for hooks, key, _ in self._hooks:
-            hooks.pop(key, None)
+        for hook in self._hooks:
+            hook.detach()
 
     def plan(self) -> None:
         """Decides, between two steps, whether to time the next. All ranks time the same sample."""
-        self._finished += 1
-        if self._steps.number % _SAMPLE == 0:
-            before, self._sampled_ns = self._sampled_ns, monotonic_ns()
+        self._finished_steps += 1
+        if self._steps.number % _SAMPLE_INTERVAL == 0:
+            previous_ns = self._sampled_ns
+            self._sampled_ns = monotonic_ns()
             # Hooks that never ran are inside a compiled graph, where they cost nothing.
-            self._short = (
-                self._sampled_ns - before < _SAMPLE * _SHORT_STEP_NS
-                and self._finished > _ALWAYS_TIMED_STEPS
-                and self.last_step is not None
-                and not self._needed
+            self._steps_are_short = (
+                self._sampled_ns - previous_ns < _SAMPLE_INTERVAL * self._short_step_ns
+                and self._finished_steps > _ALWAYS_TIMED_STEPS
+                and self._saw_forward
             )
             self.attach()
-        elif self._short and self.attached:
+        elif self._steps_are_short and self.attached:
             self.detach()
 
-    def _forward_started(self, model: torch.nn.Module, inputs: object) -> None:
-        steps = self._steps
+    def forward_started(self, *_: object) -> None:
+        """Starts `forward`, if the pass belongs to a step."""
         self._in_backward = False
         if not torch.is_grad_enabled():
-            steps.settle()
-        elif steps.open or model.training:
-            if not steps.open:
-                # Several steps share a batch, and only this hook sees them start.
-                self._needed = True
-                steps.begin()
-            self.last_step = steps.number
-            steps.section("forward")
+            self._steps.settle()
+        elif self._is_training():
+            self._saw_forward = True
+            self._steps.section("forward")
 
-    def _broadcast(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # DDP sends rank 0's buffers round before each forward pass, so the ranks meet here too.
-        if is_compiling() or not (self._steps.open and torch.is_grad_enabled()):
+    def _is_training(self) -> bool:
+        return self._steps.open and not self._steps.events.open_phases
+
+    def _wait(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not self._is_training():
             return original(*args, **kwargs)
+        interrupted = self._steps.current_section
         self._steps.section("sync")
-        result = original(*args, **kwargs)
-        self._steps.section("forward")
+        result = original(*args, **kwargs)  # After an exception, the rank has died in `sync`.
+        self._steps.section(interrupted)
         return result
 
     @guarded
     def _forward_ended(self, model: object, inputs: object, output: object) -> None:
-        if self._steps.open and torch.is_grad_enabled():
+        if self._is_training() and torch.is_grad_enabled():
             self._steps.section(None)
             if isinstance(output, torch.Tensor):
                 tensors: Iterable[torch.Tensor] = (output,)
@@ -200,6 +207,7 @@ class Sections:
 
 
 def _tensors(output: object, depth: int = 3) -> Iterator[torch.Tensor]:
+    """Yields the tensors in a model's output that need a gradient."""
     if isinstance(output, torch.Tensor):
         if output.requires_grad:
             yield output
