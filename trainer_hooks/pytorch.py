@@ -2,57 +2,79 @@
 
 from __future__ import annotations
 
-import atexit
-import logging
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+import multiprocessing.context
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from recorders import ConfigError, Event, measurement
-from trainer_hooks._common.loop_exit import loop_code
-from trainer_hooks._common.session import Session, guarded
-from trainer_hooks._common.steps import Steps
+from recorders import ConfigError
+from trainer_hooks._common.measured_loop import FetchListener
+from trainer_hooks._common.proxy import proxy_for, unwrap
+from trainer_hooks._common.session import Session
 from trainer_hooks.loop import Loop
 
 if TYPE_CHECKING:
     import torch
 
-    from trainer_hooks._torch.sections import Sections
+    from trainer_hooks._torch.loop_observer import LoopObserver
 
 __all__ = ["measure"]
 
 _T = TypeVar("_T")
-_log = logging.getLogger("recorders")
 
 
 def measure(
-    loader: Iterable[_T],
-    optimizer: torch.optim.Optimizer,
+    loader: Iterable[_T] | None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     model: torch.nn.Module | None = None,
     *,
     first_step: int | None = None,
     config: Any = None,
     **keys: Any,
 ) -> Loop[_T]:
-    """Returns the loader to iterate over. The optimizer and the model are used as before.
+    """Measures the loop that steps this optimizer. A step ends with `optimizer.step()`.
 
-    A step runs from its first batch to `optimizer.step()`. With a model, it has the sections
-    `forward` and `backward`, and under DDP `sync`. Steps are numbered from `first_step`. Without
-    it they go on from the optimizer's own count, which Adam and its kin keep and SGD does not.
+    Args:
+        loader: The batches, whose wait is data loading. None for a loop that has no loader.
+        optimizer: The optimizer, or a list of all those that share a step.
+        model: The outermost model, as the loop calls it. It shows where a step starts, and gives
+            the sections `forward`, `backward` and, under DDP or FSDP, `sync`.
+        first_step: The number of the first step. By default steps go on from the optimizer's own
+            count, which Adam and similar optimizers keep and SGD does not.
+        config: Goes to `measurement.initialize`, unless a measurement is running already.
+        **keys: Go there too.
 
-    `config` and `keys` go to `measurement.initialize`, unless a measurement is running already.
-    Raises `ConfigError` if they cannot be used.
+    Returns:
+        The loader to iterate over. It passes for the original, and has `step` and `log` as well.
+
+    Raises:
+        ConfigError: The arguments cannot be used.
     """
     import torch
 
-    # Accelerate's wrapper passes `step` on, but not the hooks.
+    given = optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+    optimizers = [_innermost(each) for each in given]
+    if not isinstance(model, torch.nn.Module | None):
+        raise ConfigError(_misplaced("model", model))
+    earlier = unwrap(loader)
+    if isinstance(earlier, _Loader):
+        # A loader that is measured again, as each epoch or for a second optimizer, is timed once.
+        loader = earlier._iterable
+        if earlier._observer is not None and not earlier._observer.has_trained:
+            optimizers = [*earlier._optimizers, *optimizers]
+    unique = list({id(each): each for each in optimizers}.values())
+    measured = _Loader(loader, unique, model, first_step, Session(config, **keys))
+    return cast("Loop[_T]", measured if loader is None else proxy_for(measured))
+
+
+def _innermost(optimizer: object) -> torch.optim.Optimizer:
+    """Returns the optimizer inside wrappers, such as Accelerate's, that do not pass hooks on."""
+    import torch
+
     while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = inner
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(_misplaced("optimizer", optimizer))
-    if not isinstance(model, torch.nn.Module | None):
-        raise ConfigError(_misplaced("model", model))
-    return _Loader(loader, optimizer, model, first_step, Session(config, **keys))
+    return optimizer
 
 
 def _misplaced(name: str, value: object) -> str:
@@ -63,177 +85,56 @@ def _misplaced(name: str, value: object) -> str:
 
 
 class _Loader(Loop[_T]):
+    """Reports its fetches to the observer of its optimizer, which decides what the steps are."""
+
     def __init__(
         self,
-        loader: Iterable[_T],
-        optimizer: torch.optim.Optimizer,
+        loader: Iterable[_T] | None,
+        optimizers: list[torch.optim.Optimizer],
         model: torch.nn.Module | None,
         first_step: int | None,
         session: Session,
     ) -> None:
-        self._optimizer = optimizer
+        self._optimizers = optimizers
         self._model = model
-        super().__init__(loader, first_step, session)
+        self._has_loader = loader is not None
+        self._observer: LoopObserver | None = None
+        super().__init__(() if loader is None else loader, first_step, session)
+
+    @property
+    def step(self) -> int | None:
+        return None if self._observer is None else self._observer.latest_step
+
+    def log(self, /, **values: Any) -> None:
+        observer = self._observer
+        if observer is not None:
+            observer.steps.log(observer.latest_step, values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**super().__getstate__(), "_observer": None}
+        # A new process needs them, but a checkpoint of the loader must not hold the model.
+        if multiprocessing.context.get_spawning_popen() is None:
+            state.update(_optimizers=[], _model=None)
+        return state
 
     def _start(self, **known: Any) -> bool:
-        from trainer_hooks._torch.sections import known_rank
+        from trainer_hooks._torch.loop_observer import observe
+        from trainer_hooks._torch.rank_waits import known_rank
 
         if not super()._start(**known_rank()):
             return False
-        if self._optimizer not in _watches:
-            _watches[self._optimizer] = _Watch(self._optimizer)
+        self._observer = observe(self._optimizers, self._model, self._first_step, self._has_loader)
+        self._first_step = None
         return True
 
-    def _measured(self) -> Iterator[_T]:
-        watch = _watches[self._optimizer]
-        self._steps = watch.attach(self._optimizer, self._model, self._first_step)
-        self._first_step = None
-        code = loop_code()
-        try:
-            yield from self._iterable if self._steps is None else self._fetch(self._steps)
-        except GeneratorExit:
-            self._abandoned(code)
-            raise
-        watch.detach()
+    def _listener(self) -> FetchListener | None:
+        if not self._has_loader:
+            raise TypeError("measure() was given no loader, so there is nothing to iterate over.")
+        if self._observer is not None:
+            self._observer.attach()
+        return self._observer
 
-    def _left(self) -> None:
-        if watch := _watches.get(self._optimizer):
-            watch.leave()
-
-
-class _Watch:
-    """Follows one optimizer for as long as it lives, through all the loaders that feed it."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._steps: Steps | None = None
-        self._sections: Sections | None = None
-        self._measurement: object = None
-        #: True once the user has numbered the steps, perhaps not as the optimizer does.
-        self._numbered = False
-        self._first_of_epoch = 0
-        self._listen(optimizer)
-
-    @guarded
-    def _listen(self, optimizer: torch.optim.Optimizer) -> None:
-        import torch
-
-        disable: Callable[..., Callable[[], None]] = torch.compiler.disable
-        uncompiled = disable(self._stepped)
-        is_compiling = torch.compiler.is_compiling
-
-        def stepped(*_: object) -> None:
-            (uncompiled if is_compiling() else self._stepped)()
-
-        optimizer.register_step_post_hook(stepped)
-        optimizer.register_state_dict_pre_hook(self._settle)
-        optimizer.register_load_state_dict_pre_hook(self._loading)
-        optimizer.register_load_state_dict_post_hook(self._loaded)
-
-    @guarded
-    def attach(
-        self, optimizer: torch.optim.Optimizer, model: torch.nn.Module | None, first: int | None
-    ) -> Steps:
-        """Called at the start of each epoch, when the model is on its device and restored."""
-        from trainer_hooks._torch.sections import ddp_of, known_rank, steps_on
-
-        new = self._steps is None
-        if self._steps is None or self._measurement is not measurement.current():
-            self._measurement = measurement.current()
-            self._drop_sections()
-            tensors = [p for group in optimizer.param_groups for p in group["params"]]
-            tensors += model.parameters() if model is not None else ()
-            number = self._steps.number if self._steps else 1
-            self._steps = steps_on((tensor.device for tensor in tensors), number)
-            # Registered after the measurement's own shutdown, so it runs before it.
-            atexit.unregister(_settle_all)
-            atexit.register(_settle_all)
-        steps = self._steps
-        if first is not None:
-            steps.renumber(first)
-            self._numbered = True
-        elif new:
-            self._count_from(optimizer)
-        self._first_of_epoch = steps.number
-        if self._sections is not None and self._sections.model is model:
-            self._sections.attach()
-            return steps
-        self._drop_sections()
-        # Under FSDP and the like the ranks wait inside forward and backward, where it would pass
-        # for their own work.
-        if model is not None and (ddp_of(model) is not None or not known_rank()):
-            self._add_sections(model, steps)
-        return steps
-
-    @guarded
-    def _add_sections(self, model: torch.nn.Module, steps: Steps) -> None:
-        import torch
-
-        from trainer_hooks._torch.sections import Sections
-
-        if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
-            self._sections = Sections(model, steps)
-
-    def leave(self) -> None:
-        """The loop was left part-way through an epoch."""
-        steps = self._steps
-        if steps is not None and steps.open and steps.number > self._first_of_epoch:
-            worked = self._sections is not None and self._sections.last_step == steps.number
-            if not worked:
-                # A `break` at the top of the body. What follows the loop is no part of a step.
-                steps.finish()
-                steps.number -= 1
-        self.detach()
-
-    def detach(self) -> None:
-        """Leaves the model as it was, so that it can be exported, unless a step needs it."""
-        self._settle()
-        if self._sections is not None and self._steps is not None and not self._steps.open:
-            self._sections.detach()
-
-    def _drop_sections(self) -> None:
-        if self._sections is not None:
-            self._sections.detach()
-            self._sections = None
-
-    def _stepped(self) -> None:
-        steps = self._steps
-        if steps is not None and steps.open and self._measurement is measurement.current():
-            steps.finish()
-            if self._sections is not None:
-                self._sections.plan()
-
-    def _settle(self, *_: object) -> None:
-        if self._steps is not None and self._measurement is measurement.current():
-            self._steps.settle()
-
-    def _loading(self, *_: object) -> None:
-        self._settle()
-        measurement.record(Event.START_CHECKPOINT_RESTORE)
-
-    def _loaded(self, optimizer: torch.optim.Optimizer) -> None:
-        measurement.record(Event.END_CHECKPOINT_RESTORE)
-        if self._steps is not None and not self._numbered:
-            self._count_from(optimizer)
-
-    @guarded
-    def _count_from(self, optimizer: torch.optim.Optimizer) -> None:
-        assert self._steps is not None
-        holders = [*optimizer.state.values(), *optimizer.param_groups]
-        counts = [held["step"] for held in holders if isinstance(held, dict) and "step" in held]
-        if counts:
-            self._steps.renumber(max(map(int, counts)) + 1)
-        elif optimizer.state:
-            _log.warning(
-                "%s was restored but does not count its steps, so they are numbered from %d and"
-                " the report will misjudge which were done again. Pass first_step= to measure().",
-                type(optimizer).__name__,
-                self._steps.number,
-            )
-
-
-_watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
-
-
-def _settle_all() -> None:
-    for watch in list(_watches.values()):
-        watch.detach()
+    def _block_ended(self, error: BaseException | None) -> None:
+        if self._observer is not None:
+            self._observer.attempt_ending(failed=error is not None)
+            self._observer.steps.close(error)

@@ -67,6 +67,8 @@ class StepTracker:
         self.open = False
         #: The step has begun, and `pause` has stopped it for now.
         self.paused = False
+        #: When the host last began or resumed a step.
+        self.began_ns = 0
         self.is_fetching = False
         self.current_section: str | None = None
         self.events = EventQueue(held=held)
@@ -133,6 +135,7 @@ class StepTracker:
             return
         self.open = True
         self.paused = False
+        self.began_ns = monotonic_ns() if at_ns is None else at_ns
         events = self.events
         if events.open_phases:  # The start of a step ends them.
             events.open_phases.clear()
