@@ -40,16 +40,19 @@ def finished():
     return harness.summary()
 
 
+@pytest.mark.slow
 def test_a_killed_and_resumed_job_has_the_injected_breakdown():
     checks.killed_and_resumed(JOB)
 
 
+@pytest.mark.slow
 def test_forked_and_spawned_workers_record_nothing():
     harness.run(JOB, "workers")
 
     checks.recorded_once(8)
 
 
+@pytest.mark.slow
 def test_two_ranks_show_the_straggler_with_no_manual_section():
     harness.run(JOB, "ranks", ranks=2)
 
@@ -62,6 +65,24 @@ def test_two_ranks_show_the_straggler_with_no_manual_section():
     # Here the wait is in DDP's broadcast of buffers, before the forward pass.
     checks.waited_in_sync(1, 8, "loader")
     assert checks.straggler("loader") == (0, "data_loading")
+
+
+@pytest.mark.slow
+def test_a_slow_rank_is_named_under_fsdp():
+    harness.run(JOB, "sharded", ranks=2)
+
+    for run in ("fsdp2", "fsdp1"):
+        checks.recorded_once(30, 0, run)
+        checks.waited_in_sync(0, 30 * 0.15, run)
+        assert checks.straggler(run) == (1, "forward")
+
+
+@pytest.mark.slow
+def test_a_killed_loader_worker_fails_the_job():
+    harness.run(JOB, "killed_worker", status=1)
+
+    assert checks.outcomes() == ["failed"]
+    assert [finding.kind for finding in harness.summary().findings] == ["crash"]
 
 
 def test_the_weights_are_identical_and_no_tensor_is_read():

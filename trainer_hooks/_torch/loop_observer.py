@@ -54,6 +54,7 @@ class LoopObserver:
         self._has_loader = False
         self._is_active = False
         self._has_clock = False
+        self._is_detached_for_save = False
         self.steps = StepTracker(held=True)
         self._checkpoints = CheckpointTimer(self.steps)
         self._reported: set[str] = set()
@@ -287,10 +288,16 @@ class LoopObserver:
                 self._begin(self._hint_ns)
         elif self._updated:
             self._finish(self._updated_ns)
+        if name == "checkpoint_save" and self._forward_hook and self._forward_hook.attached:
+            self._detach()  # A model that is saved whole must load without this library.
+            self._is_detached_for_save = True
 
     def phase_ended(self, name: str | None) -> None:
         if self._is_active and not self.steps.events.open_phases:
             self._boundary_ns = monotonic_ns()
+            if self._is_detached_for_save:
+                self._is_detached_for_save = False
+                self.attach()
             if name == "data_loading":
                 self._batch_arrived(_MARKED_EPOCH)
 

@@ -1,5 +1,6 @@
 """Plain PyTorch jobs for test_pytorch.py. The first argument names one."""
 
+import multiprocessing
 import os
 import sys
 import time
@@ -76,6 +77,55 @@ def ranks():
     train("loader", tiny_torch.Data(40, *slow_loader))
     train("compiled", tiny_torch.Data(4), compiled=True)
     torch.distributed.destroy_process_group()
+
+
+def sharded():
+    """Rank 1 is 150 ms slow in its forward pass: under FSDP2, then as another run under FSDP1."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (2,))
+
+    def fsdp2(model):
+        for module in (model.layers[0], model.layers[3], model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def fsdp1(model):
+        cpu = torch.device("cpu")
+        model.layers[3] = FullyShardedDataParallel(model.layers[3], device_id=cpu)
+        return FullyShardedDataParallel(model, device_id=cpu)
+
+    def train(shard, run, delay=0.0):
+        slow_seconds = delay * (torch.distributed.get_rank() == 1)
+        model = shard(tiny_torch.Net(lambda: time.sleep(slow_seconds)))
+        optimizer = torch.optim.Adam(model.parameters())
+        loader = DataLoader(tiny_torch.Data(30))
+        for batch in measure(loader, optimizer, model, run=run) if run else loader:
+            loss = model(**batch)["loss"]
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        measurement.shutdown()
+        return loss.item()
+
+    for shard in (fsdp2, fsdp1):
+        assert train(shard, shard.__name__, delay=0.15) == train(shard, None)
+    torch.distributed.destroy_process_group()
+
+
+def killed_worker():
+    """The loader's worker is killed, as by the kernel when memory runs out."""
+    model = tiny_torch.Net()
+    optimizer = torch.optim.Adam(model.parameters())
+    loader = measure(DataLoader(tiny_torch.Data(5000), num_workers=1), optimizer, model)
+    for batch in loader:
+        model(**batch)["loss"].backward()
+        optimizer.step()
+        if loader.step == 5:
+            (worker,) = multiprocessing.active_children()
+            worker.kill()
 
 
 if __name__ == "__main__":
