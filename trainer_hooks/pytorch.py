@@ -136,5 +136,7 @@ class _Loader(Loop[_T]):
 
     def _block_ended(self, error: BaseException | None) -> None:
         if self._observer is not None:
-            self._observer.attempt_ending(failed=error is not None)
+            if error is not None:
+                self._observer.attempt_ending(failed=True)
+            self._observer.attempt_ending(failed=False)
             self._observer.steps.close(error)

@@ -121,7 +121,7 @@ class EventQueue:
         values: Mapping[str, Any] = _NO_VALUES,
         *,
         at_ns: int | None = None,
-        after_device: bool = False,
+        device_event: Any = None,
     ) -> None:
         """Records an event of the training thread, whichever thread calls.
 
@@ -130,8 +130,7 @@ class EventQueue:
             step: Its step.
             values: Keywords for `measurement.record_at`.
             at_ns: When the host reached it, if that was earlier than now.
-            after_device: Whether it also waits for work that was queued since the last event,
-                on a device that can tell.
+            device_event: A result of `place_timed` that it must wait for.
         """
         pending = PendingEvent(
             event=event,
@@ -139,9 +138,14 @@ class EventQueue:
             values=values,
             host_ns=monotonic_ns() if at_ns is None else at_ns,
             thread=self.thread,
-            device_event=self._place_timed() if after_device else None,
+            device_event=device_event,
         )
         self._append(pending)
+
+    def place_timed(self) -> Any:
+        """Returns a timed device event behind all queued work, or None if there can be none."""
+        clock = self.clock
+        return _place(clock, None) if clock is not None and clock.has_timed_events else None
 
     def log(self, step: int | None, values: Mapping[str, Any]) -> None:
         """Records a step's values."""
@@ -188,7 +192,7 @@ class EventQueue:
         pending.doubtful = doubtful
         if not self._is_other_thread():
             self.open_phases.append((_phase_name(pending), False))
-            pending.device_event = None if doubtful else self._place_timed()
+            pending.device_event = None if doubtful else self.place_timed()
         self._append(pending)
         return pending
 
@@ -209,7 +213,7 @@ class EventQueue:
                 start.doubtful = False
         pending = self._now(start.event.partner, None, start.values)
         if not self._is_other_thread():
-            pending.device_event = self._place_timed()
+            pending.device_event = self.place_timed()
         self._append(pending)
 
     @contextmanager
@@ -259,6 +263,9 @@ class EventQueue:
 
     def flush(self, wait_seconds: float = 0.0) -> None:
         """Gives the device that long to finish, then writes all that is left."""
+        with self._lock:
+            if self._is_writing:  # This is a signal handler that has interrupted `advance`.
+                return
         deadline = time.monotonic() + wait_seconds
         while self.advance() and not self._held and time.monotonic() < deadline:
             time.sleep(_SHORTEST_POLL_SECONDS)
@@ -285,10 +292,6 @@ class EventQueue:
 
     def _is_other_thread(self) -> bool:
         return get_ident() != self.thread and not self._held
-
-    def _place_timed(self) -> Any:
-        clock = self.clock
-        return _place(clock, None) if clock is not None and clock.has_timed_events else None
 
     def _append(self, pending: PendingEvent, *, advance: bool = True) -> None:
         if pending.thread != self.thread and not self._held:

@@ -104,7 +104,7 @@ class StepTracker:
         """Starts the wait for a batch."""
         self.is_fetching = True
         if self._is_timed and self.open:
-            self.events.add(_START_DATA, after_device=True)
+            self.events.add(_START_DATA, device_event=self.events.place_timed())
         else:
             self.events.record(_START_DATA)
 
@@ -152,13 +152,15 @@ class StepTracker:
         previous = self.current_section
         if name == previous or not (self._is_timed or self.events.clock is None):
             return
+        device_event = self.events.place_timed()
+        if self._is_timed and device_event is None:
+            name = None
         self.current_section = name
         if previous is not None:
-            self.events.add(Event.END_SECTION, None, {"name": previous}, after_device=True)
+            self.events.add(Event.END_SECTION, None, {"name": previous}, device_event=device_event)
+            device_event = None
         if name is not None:
-            self.events.add(
-                Event.START_SECTION, None, {"name": name}, after_device=previous is None
-            )
+            self.events.add(Event.START_SECTION, None, {"name": name}, device_event=device_event)
 
     def finish(
         self,
@@ -182,7 +184,7 @@ class StepTracker:
             self.section(None)
         self.open = False
         if at_ns is not None:
-            self.events.add(_END_STEP, self.number, at_ns=at_ns, after_device=True)
+            self.events.add(_END_STEP, self.number, at_ns=at_ns, device_event=self.events.place_timed())
         elif self.events.clock is None and count == 1 and not values:
             self.events.record(_END_STEP, self.number)
         else:
@@ -195,7 +197,7 @@ class StepTracker:
             self.section(None)
             self.open = False
             self.paused = True
-            self.events.add(Event.PAUSE_STEP, self.number, after_device=True)
+            self.events.add(Event.PAUSE_STEP, self.number, device_event=self.events.place_timed())
 
     def renumber(self, number: int) -> None:
         """Makes that the next step. Another one in progress is given up, as after a rollback."""
@@ -235,7 +237,7 @@ class StepTracker:
             events.forget_phase(phase)
         if events.clock is None and events.is_direct and listener is None:
             return False
-        events.add(event, None, {} if name is None else {"name": name}, after_device=True)
+        events.add(event, None, {} if name is None else {"name": name}, device_event=self.events.place_timed())
         if listener is not None and event.is_end:
             listener.phase_ended(phase)
         return True
@@ -253,7 +255,7 @@ class StepTracker:
         now_ns = monotonic_ns()
         if now_ns - self._tied_ns > _TIE_INTERVAL_NS:
             self._tied_ns = now_ns
-            self.events.add(None, after_device=True)
+            self.events.add(None, device_event=self.events.place_timed())
 
 
 Steps = StepTracker

@@ -61,6 +61,7 @@ class LoopObserver:
 
         # Numbering.
         self._finished_steps = 0
+        self._failed_in_step: int | None = None
         self._is_numbered_by_user = False
         self._was_restored = False
         self._is_in_own_restore = False
@@ -161,6 +162,9 @@ class LoopObserver:
     def _activate(self) -> None:
         """Makes this the one loop whose steps are recorded."""
         global _active
+        if self._failed_in_step is not None and not self._is_active:
+            self._failed_in_step = None
+            self.steps.open = False  # That step ended with its attempt.
         earlier = _active() if _active else None
         if earlier is not None and earlier is not self:
             earlier._deactivate()
@@ -304,14 +308,17 @@ class LoopObserver:
     def attempt_ending(self, failed: bool) -> None:
         if not self._is_active:
             return
-        if not failed:
+        if failed:
+            # It may yet finish its step and save, as after SIGTERM.
+            self._failed_in_step = self.steps.number
+            if self._hint_ns is not None and not self._hint_is_weak and self._finished_steps:
+                self._begin(self._hint_ns)
+            return
+        if self._failed_in_step != self.steps.number:  # Otherwise the attempt died in this step.
             is_unseen = self._fetch_count > _MAX_FETCHES_WITHOUT_UPDATE and not self._finished_steps
             if is_unseen and (self.steps.open or self.steps.paused):
                 self._report(doubts.NO_UPDATE)
             self._pause()
-        elif self._hint_ns is not None and not self._hint_is_weak and self._finished_steps:
-            self._begin(self._hint_ns)  # It died in the step that the batch was for.
-        # After a failure the open step stays open, and a later epoch makes this active again.
         self._is_active = False
         self._detach()
         _use_timer(None)
