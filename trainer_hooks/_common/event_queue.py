@@ -42,6 +42,8 @@ _MAX_PENDING = 65536
 
 _ARGUMENT_NAMES = frozenset({"event", "step", "name", "monotonic_ns", "on_thread"})
 _NO_VALUES: Mapping[str, Any] = {}
+#: Stands in for a device event that could not be placed. It is passed when it is next looked at.
+_NEXT_LOOK = object()
 
 
 def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,6 +171,8 @@ class EventQueue:
             self._append(pending)
             return
         pending.device_event = _place(clock, work)
+        if pending.device_event is None and clock.has_timed_events:
+            pending.device_event = _NEXT_LOOK
         # A timed event is as good when it is read later, and an opaque device must be given time.
         self._append(pending, advance=clock.can_be_polled and not clock.has_timed_events)
 
@@ -316,6 +320,8 @@ class EventQueue:
             return None
         if pending.device_event is None or self.clock is None:
             return max(pending.host_ns, self._latest_ns)
+        if pending.device_event is _NEXT_LOOK:
+            return monotonic_ns()
         try:
             passed_ns = self.clock.passed_ns(pending.device_event)
         except Exception:  # Work that failed is over, and its error is the training code's to meet.
