@@ -31,7 +31,7 @@ class Machine:
     def current(self):
         return None
 
-    def BackgroundThread(self, name, target):  # noqa: N802
+    def BackgroundThread(self, name, target):
         return SimpleNamespace(try_start=lambda: False)
 
     def launch(self, ms):

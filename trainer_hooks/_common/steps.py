@@ -184,7 +184,9 @@ class StepTracker:
             self.section(None)
         self.open = False
         if at_ns is not None:
-            self.events.add(_END_STEP, self.number, at_ns=at_ns, device_event=self.events.place_timed())
+            self.events.add(
+                _END_STEP, self.number, at_ns=at_ns, device_event=self.events.place_timed()
+            )
         elif self.events.clock is None and count == 1 and not values:
             self.events.record(_END_STEP, self.number)
         else:
@@ -237,7 +239,12 @@ class StepTracker:
             events.forget_phase(phase)
         if events.clock is None and events.is_direct and listener is None:
             return False
-        events.add(event, None, {} if name is None else {"name": name}, device_event=self.events.place_timed())
+        events.add(
+            event,
+            None,
+            {} if name is None else {"name": name},
+            device_event=self.events.place_timed(),
+        )
         if listener is not None and event.is_end:
             listener.phase_ended(phase)
         return True

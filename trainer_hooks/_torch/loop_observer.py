@@ -477,9 +477,9 @@ class LoopObserver:
         if self._sections is not None and self._forward_hook and self._forward_hook.attached:
             self._sections.plan()
         self._checkpoints.install()
-        if self._finished_steps == _MAX_STEPS_WITHOUT_LOADER:
-            if self._has_loader and not self._epoch:
-                self._report(doubts.LOADER_NOT_READ)
+        is_unread = self._has_loader and not self._epoch
+        if is_unread and self._finished_steps == _MAX_STEPS_WITHOUT_LOADER:
+            self._report(doubts.LOADER_NOT_READ)
 
     def _pause(self) -> None:
         if self._updated:
