@@ -27,11 +27,17 @@ class FakeTime:
 def fake_time():
     """Gives the library and its hooks a `FakeTime`. Import the hooks first."""
     clock = FakeTime()
-    real = time.monotonic_ns
+    epoch_offset_ns = time.time_ns() - clock.now_ns
+    fakes = {"monotonic_ns": clock, "time_ns": lambda: clock.now_ns + epoch_offset_ns}
+    ours = [
+        module
+        for name, module in list(sys.modules.items())
+        if name.startswith(("recorders", "trainer_hooks"))
+    ]
     with pytest.MonkeyPatch.context() as patch:
-        for name, module in list(sys.modules.items()):
-            is_ours = name.startswith(("recorders", "trainer_hooks"))
-            if is_ours and getattr(module, "__dict__", {}).get("monotonic_ns") is real:
-                patch.setattr(module, "monotonic_ns", clock)
-        patch.setattr(time, "monotonic_ns", clock)
+        for name, fake in fakes.items():
+            real = getattr(time, name)
+            for module in [*ours, time]:
+                if vars(module).get(name) is real:
+                    patch.setattr(module, name, fake)
         yield clock
