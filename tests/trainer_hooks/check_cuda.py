@@ -7,6 +7,7 @@ import statistics
 import time
 import warnings
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,6 +106,90 @@ def test_steps_sections_and_data_wait_match_the_device(reads_loss, loading):
         assert got == pytest.approx(truth, rel=0.05, abs=0.03)
 
 
+@pytest.mark.parametrize("has_generic_events", [True, False])
+def test_work_that_is_queued_before_a_phase_belongs_to_the_steps(monkeypatch, has_generic_events):
+    """Without generic events, the hook takes the path that it takes on PyTorch 2.4 and 2.5."""
+    if not has_generic_events:
+        old_torch = SimpleNamespace(cuda=torch.cuda)
+        monkeypatch.setattr("trainer_hooks._torch.devices.torch", old_torch)
+    model, optimizer, x = parts()
+    whole = device_seconds(lambda: step(model, optimizer, x))
+    with measure([x] * 5, optimizer, model, first_step=1, run="job") as loader:
+        for _ in range(4):
+            for batch in loader:
+                step(model, optimizer, batch)
+            with measurement.phase("checkpoint_save"):
+                torch.cuda.synchronize()
+                time.sleep(0.1)
+
+    summary = harness.summary()
+    print(summary.seconds["checkpoint_save"], summary.step_time, whole)
+    assert summary.seconds["checkpoint_save"] == pytest.approx(0.4, rel=0.05)
+    assert summary.step_time.p50 == pytest.approx(whole, rel=0.05)
+    assert not summary.warnings
+
+
+def test_a_loader_that_hangs_behind_a_busy_device_is_named():
+    model, optimizer, x = parts()
+
+    def batches():
+        yield from [x] * 10
+        time.sleep(5)
+
+    keys = {"run": "job", "stall_after_seconds": 2}
+    with measure(batches(), optimizer, model, **keys) as loader:
+        for batch in loader:
+            step(model, optimizer, batch)
+
+    stalls = [entry for entry in harness.entries() if entry.event.name == "STALL"]
+    assert [stall.details["phase"] for stall in stalls] == ["data_loading"]
+
+
+def test_fsdp2_on_nccl_has_all_sections(tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    model, _, x = parts()
+    for module in (*model, model):
+        fully_shard(module)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
+    whole = device_seconds(lambda: step(model, optimizer, x))
+    with measure([x] * STEPS, optimizer, model, first_step=1, run="job") as loader:
+        for batch in loader:
+            step(model, optimizer, batch)
+    torch.distributed.destroy_process_group()
+
+    summary = harness.summary()
+    sections = summary.section_seconds
+    print(sections, summary.step_time.p50, whole)
+    assert summary.step_time.p50 == pytest.approx(whole, rel=0.05)
+    assert sections["sync"] < 0.1 * (sections["forward"] + sections["backward"])
+
+
+@pytest.mark.parametrize("reads_loss", [False, True])
+def test_the_hook_s_cost_on_short_steps_is_printed(reads_loss):
+    loops = {}
+    for is_hooked in (False, True):
+        model, optimizer, x = parts(2048, 3072)
+        batches = [x] * 68
+        loader = measure(batches, optimizer, model, run="job") if is_hooked else batches
+        loops[is_hooked] = (model, optimizer, loader, [])
+    for _ in range(8):
+        for model, optimizer, loader, seconds in loops.values():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for batch in loader:
+                loss = step(model, optimizer, batch)
+                if reads_loss:
+                    loss.item()
+            torch.cuda.synchronize()
+            seconds.append((time.perf_counter() - start) / 68)
+
+    plain, hooked = (statistics.median(loop[3][2:]) for loop in loops.values())
+    print(f"a step of {plain * 1e3:.2f} ms takes {hooked / plain - 1:+.2%}")
+    assert hooked < 1.03 * plain
+
+
 def test_nothing_synchronises_and_the_weights_are_identical():
     plain, optimizer, x = parts()
     for _ in range(STEPS):
@@ -131,7 +216,7 @@ def test_the_host_is_not_held_up_behind_a_busy_device():
     loader = measure([x] * 3, optimizer, model, run="job")
     for batch in loader:
         loader.log(loss=step(model, optimizer, batch))
-    torch.cuda._sleep(10**10)  # Some five seconds, in which the pump meets these losses.
+    torch.cuda._sleep(10**10)  # Some five seconds, in which the drain meets these losses.
     start = time.perf_counter()
     for _ in range(3):
         for batch in loader:
@@ -182,7 +267,7 @@ def test_a_logged_loss_does_not_disturb_a_later_capture():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = x * 2
-        time.sleep(3)  # The pump comes round meanwhile.
+        time.sleep(3)  # The drain runs meanwhile.
     graph.replay()
 
     assert torch.equal(y, x * 2)

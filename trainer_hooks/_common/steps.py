@@ -193,13 +193,14 @@ class StepTracker:
             self.events.end_steps(self.number + count - 1, work, values, count)
         self.number += count
 
-    def pause(self) -> None:
+    def pause(self, at_ns: int | None = None) -> None:
         """Stops the step in progress unfinished. It is counted only if `begin` resumes it."""
         if self.open:
             self.section(None)
             self.open = False
             self.paused = True
-            self.events.add(Event.PAUSE_STEP, self.number, device_event=self.events.place_timed())
+            device_event = self.events.place_timed() if at_ns is None else None
+            self.events.add(Event.PAUSE_STEP, self.number, at_ns=at_ns, device_event=device_event)
 
     def renumber(self, number: int) -> None:
         """Makes that the next step. Another one in progress is given up, as after a rollback."""

@@ -318,7 +318,7 @@ class LoopObserver:
             is_unseen = self._fetch_count > _MAX_FETCHES_WITHOUT_UPDATE and not self._finished_steps
             if is_unseen and (self.steps.open or self.steps.paused):
                 self._report(doubts.NO_UPDATE)
-            self._pause()
+            self._pause(at_ns=self.steps.began_ns)  # No update will come, so it was no step.
         self._is_active = False
         self._detach()
         _use_timer(None)
@@ -481,10 +481,10 @@ class LoopObserver:
         if is_unread and self._finished_steps == _MAX_STEPS_WITHOUT_LOADER:
             self._report(doubts.LOADER_NOT_READ)
 
-    def _pause(self) -> None:
+    def _pause(self, at_ns: int | None = None) -> None:
         if self._updated:
             self._finish(self._updated_ns)
-        self.steps.pause()
+        self.steps.pause(at_ns)
         self._hint_ns = None
         self._boundary_ns = monotonic_ns()
 
