@@ -30,6 +30,8 @@ from trainer_hooks._torch.sections import ModelHook, Sections
 
 #: The epoch of batches whose loading the user marks as `data_loading`.
 _MARKED_EPOCH = -1
+#: Stands for whichever epoch comes next.
+_NEXT_EPOCH = -2
 #: After this many steps in a row with no sign of their start, the report says so.
 _MAX_BLIND_STEPS = 4
 #: After this many steps with a measured loader that nobody reads, the report says so.
@@ -235,6 +237,9 @@ class LoopObserver:
 
     def exhausted(self, epoch: int) -> None:
         if epoch == self._epoch and self._is_training_thread():
+            if epoch == self._trusted_epoch and not self._saw_forward:
+                # With no hook on the model, an update that is skipped leaves no other evidence.
+                self._trusted_epoch = _NEXT_EPOCH
             self._pause()
             self._detach()
 
@@ -272,7 +277,8 @@ class LoopObserver:
         self._fetch_count += 1
         if self.steps.open:
             return
-        if epoch == self._trusted_epoch and self._is_training_mode():
+        if self._trusted_epoch in (epoch, _NEXT_EPOCH) and self._is_training_mode():
+            self._trusted_epoch = epoch
             self._blind_steps = 0
             self._hint_ns = None
             self.steps.begin()
@@ -416,7 +422,8 @@ class LoopObserver:
         if self._hint_ns is not None and not self._hint_is_weak:
             return self._hint_ns
         earliest_ns = self._boundary_ns if self._hint_ns is None else self._hint_ns
-        if self._last_step_ns is None or self._blind_steps or self._trusted_epoch != self._epoch:
+        is_same_loop = self._trusted_epoch in (self._epoch, _NEXT_EPOCH)
+        if self._last_step_ns is None or self._blind_steps or not is_same_loop:
             return earliest_ns
         # The loop has changed its habit, perhaps after idling, so assume the usual length.
         return max(earliest_ns, monotonic_ns() - self._last_step_ns)
