@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from time import monotonic_ns
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.compiler import is_compiling
@@ -49,8 +49,11 @@ class CheckpointTimer:
         steps: The tracker of the training thread.
     """
 
+    _installed: ClassVar[CheckpointTimer | None] = None
+
     def __init__(self, steps: StepTracker) -> None:
         self._steps = steps
+        self._measurement: object = None
         self._patches = Patches()
         self._patched_modules: set[str] = set()
         self._module_count = 0
@@ -67,10 +70,17 @@ class CheckpointTimer:
         self._patches.undo()
         self._patched_modules.clear()
         self._module_count = 0
+        if CheckpointTimer._installed is self:
+            CheckpointTimer._installed = None
 
     @guarded
     def _patch_new_modules(self) -> None:
         if "torch" not in self._patched_modules:
+            # An earlier timer may have lost its owner, and two would time each call twice.
+            if CheckpointTimer._installed is not None:
+                CheckpointTimer._installed.remove()
+            CheckpointTimer._installed = self
+            self._measurement = measurement.current()
             self._patched_modules.add("torch")
             self._patches.add(torch, "save", self._torch_save)
             self._patches.add(torch, "load", self._torch_load)
@@ -83,7 +93,11 @@ class CheckpointTimer:
                     self._patches.add(owner, name, partial(self._timed, phase))
 
     def _is_unmarked(self, phase: str) -> bool:
-        if is_compiling() or measurement.current() is None:
+        if is_compiling():
+            return False
+        running = measurement.current()
+        if running is None or running is not self._measurement:
+            self.remove()
             return False
         thread = threading.get_ident()
         if thread in self._threads_in_a_call:

@@ -25,8 +25,7 @@ from trainer_hooks._common.steps import StepTracker, report_doubt
 from trainer_hooks._torch import doubts, step_numbers
 from trainer_hooks._torch.checkpoints import CheckpointTimer
 from trainer_hooks._torch.devices import clock_for
-from trainer_hooks._torch.rank_waits import known_rank, marks_waits
-from trainer_hooks._torch.sections import ModelHook, Sections
+from trainer_hooks._torch.model_hooks import ModelHooks
 
 #: The epoch of batches whose loading the user marks as `data_loading`.
 _MARKED_EPOCH = -1
@@ -51,13 +50,12 @@ class LoopObserver:
         self._handles: list[Any] = []
         self._measurement: object = None
         self._model: torch.nn.Module | None = None
-        self._forward_hook: ModelHook | None = None
-        self._sections: Sections | None = None
         self._has_loader = False
         self._is_active = False
         self._has_clock = False
         self._is_detached_for_save = False
         self.steps = StepTracker(held=True)
+        self._hooks = ModelHooks(None, self.steps, self._forward_started)
         self._checkpoints = CheckpointTimer(self.steps)
         self._reported: set[str] = set()
 
@@ -118,7 +116,8 @@ class LoopObserver:
         if self._measurement is not measurement.current():
             self._deactivate()
             self._measurement = measurement.current()
-            self._set_model(None)
+            self._model = None
+            self._hooks = ModelHooks(None, self.steps, self._forward_started)
             self.steps = StepTracker(number=self.steps.number)
             self.steps.listener = weakref.ref(self)
             self._checkpoints = CheckpointTimer(self.steps)
@@ -142,10 +141,7 @@ class LoopObserver:
 
     def attach(self) -> None:
         """Puts the hooks on the model, for an epoch or for steps that no fetch announces."""
-        if self._forward_hook is not None:
-            self._forward_hook.attach()
-        if self._sections is not None:
-            self._sections.attach()
+        self._hooks.attach()
 
     def close(self) -> None:
         """Stops following the optimizers, because another observer takes them over."""
@@ -153,13 +149,6 @@ class LoopObserver:
         self._measurement = None
         for handle in self._handles:
             handle.remove()
-
-    def _detach(self) -> None:
-        """Leaves the model as it was, so that it can be saved whole or exported."""
-        if self._forward_hook is not None:
-            self._forward_hook.detach()
-        if self._sections is not None:
-            self._sections.detach()
 
     def _activate(self) -> None:
         """Makes this the one loop whose steps are recorded."""
@@ -173,25 +162,18 @@ class LoopObserver:
         _active = weakref.ref(self)
         self._is_active = True
         self.steps.observe()
-        _use_timer(self._checkpoints)
+        self._checkpoints.install()
 
     def _deactivate(self) -> None:
         if self._is_active and self._measurement is measurement.current():
             self._pause()
         self._is_active = False
-        self._detach()
+        self._hooks.detach()
 
     def _set_model(self, model: torch.nn.Module | None) -> None:
-        self._detach()
+        self._hooks.detach()
         self._model = model
-        self._forward_hook = None
-        self._sections = None
-        if model is not None and not isinstance(model, torch.jit.ScriptModule):  # It has no hooks.
-            self._forward_hook = ModelHook(model, self._forward_started, before=True)
-            # Where the waits for other ranks cannot be marked, they would pass for own work.
-            if marks_waits(model) or not known_rank():
-                self._sections = Sections(model, self.steps, hears_forward=False)
-                self._sections.detach()
+        self._hooks = ModelHooks(model, self.steps, self._forward_started)
 
     def _listen(self, optimizer: torch.optim.Optimizer) -> None:
         disable: Callable[..., Callable[..., None]] = torch.compiler.disable
@@ -241,13 +223,13 @@ class LoopObserver:
                 # With no hook on the model, an update that is skipped leaves no other evidence.
                 self._trusted_epoch = _NEXT_EPOCH
             self._pause()
-            self._detach()
+            self._hooks.detach()
 
     def abandoned(self, epoch: int) -> None:
         if epoch == self._epoch and self._is_training_thread():
             if epoch == self._trusted_epoch:
                 self._pause()
-                self._detach()
+                self._hooks.detach()
             else:  # It was a peek, or the loop makes an iterator for each batch.
                 self._hint_is_weak = True
 
@@ -298,8 +280,8 @@ class LoopObserver:
                 self._begin(self._hint_ns)
         elif self._updated:
             self._finish(self._updated_ns)
-        if name == "checkpoint_save" and self._forward_hook and self._forward_hook.attached:
-            self._detach()  # A model that is saved whole must load without this library.
+        if name == "checkpoint_save" and self._hooks.attached:
+            self._hooks.detach()  # A model that is saved whole must load without this library.
             self._is_detached_for_save = True
 
     def phase_ended(self, name: str | None) -> None:
@@ -326,8 +308,8 @@ class LoopObserver:
                 self._report(doubts.NO_UPDATE)
             self._pause(at_ns=self.steps.began_ns)  # No update will come, so it was no step.
         self._is_active = False
-        self._detach()
-        _use_timer(None)
+        self._hooks.detach()
+        self._checkpoints.remove()
 
     # What the model reports.
 
@@ -341,8 +323,9 @@ class LoopObserver:
         elif not steps.open and (model.training or self._trains_in_eval_mode):
             self._saw_forward = True
             self._begin(None if self._hint_is_weak else self._hint_ns)
-        if self._sections is not None and self._sections.attached:
-            self._sections.forward_started()
+        sections = self._hooks.sections
+        if sections is not None and sections.attached:
+            sections.forward_started()
 
     def _evaluation_started(self) -> None:
         """Keeps an unmarked evaluation out of the step, unless the step before had one too."""
@@ -481,8 +464,8 @@ class LoopObserver:
         self._updated.clear()
         steps.finish(at_ns=at_ns)
         self._finished_steps += 1
-        if self._sections is not None and self._forward_hook and self._forward_hook.attached:
-            self._sections.plan()
+        if self._hooks.attached and self._hooks.sections is not None:
+            self._hooks.sections.plan()
         self._checkpoints.install()
         is_unread = self._has_loader and not self._epoch
         if is_unread and self._finished_steps == _MAX_STEPS_WITHOUT_LOADER:
@@ -518,17 +501,6 @@ class LoopObserver:
 
 _observers: weakref.WeakKeyDictionary[Any, LoopObserver] = weakref.WeakKeyDictionary()
 _active: weakref.ref[LoopObserver] | None = None
-_timer: CheckpointTimer | None = None
-
-
-def _use_timer(timer: CheckpointTimer | None) -> None:
-    """Keeps one timer installed at most, even if the observer of the last has been freed."""
-    global _timer
-    if _timer is not None and _timer is not timer:
-        _timer.remove()
-    _timer = timer
-    if timer is not None:
-        timer.install()
 
 
 @guarded
