@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from recorders.analysis import counters as problems
-from recorders.analysis.diagnosis.detectors import diagnose
+from recorders.analysis import counters
+from recorders.analysis.diagnosis.detectors import Diagnosis, diagnose
+from recorders.analysis.diagnosis.endings import Ending
+from recorders.analysis.diagnosis.evidence import SchedulerFacts
+from recorders.analysis.diagnosis.ranks import RankKey
 from recorders.analysis.goodput import breakdown
 from recorders.analysis.goodput.advice import advise
-from recorders.analysis.goodput.attempts import RankLedger
+from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
 from recorders.analysis.goodput.build import build_rank_ledger
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.job.model import Job
 from recorders.summary import Finding, Incident, Summary
 
-#: A role and a rank.
-Rank = tuple[str, int]
+Rank = RankKey
 _MAX_WARNINGS = 20
+#: Two sums that mean the same instant may differ by this much as floats of epoch seconds.
+_ROUNDING_SECONDS = 1e-6
 
 
 def leader_of(timelines: Sequence[Timeline]) -> Job:
-    """The latest process of the rank that owns goodput, or of the lowest rank there is."""
+    """Return the latest process of the rank that owns goodput, or of the lowest rank there is."""
 
     def start(timeline: Timeline) -> int:
         return timeline.header.start_ns + timeline.header.offset_ns
@@ -39,7 +43,7 @@ def leader_of(timelines: Sequence[Timeline]) -> Job:
 def build_rank_ledgers(
     timelines: Sequence[Timeline], leader: Job, earlier_runs: int = 0
 ) -> dict[Rank, RankLedger]:
-    """Every rank's attempts in the leader's run."""
+    """Return every rank's attempts in the leader's run."""
     groups: defaultdict[Rank, list[Timeline]] = defaultdict(list)
     for timeline in timelines:
         groups[timeline.job.role, timeline.job.rank].append(timeline)
@@ -58,46 +62,122 @@ def build_summary(
     since: int | None = None,
     until: int | None = None,
     rates: Mapping[str, float] | None = None,
+    facts: SchedulerFacts | None = None,
+    warnings: Sequence[str] = (),
 ) -> Summary:
-    """`since` and `until` are epoch nanoseconds. `ranks` saves judging them again."""
+    """Return the summary of a run.
+
+    The diagnosis comes first, because it decides how each attempt of the whole job ended.
+
+    Args:
+        timelines: One for each process.
+        leader: The process that owns goodput.
+        ranks: The result of `build_rank_ledgers`, if the caller has it already.
+        since: The start of a window, in epoch nanoseconds.
+        until: Its end.
+        rates: These replace the recorded rates.
+        facts: What the scheduler knows. Only a reader of all journals gives it.
+        warnings: The reader's own, which come first.
+    """
     ranks = ranks or build_rank_ledgers(timelines, leader)
-    books = ranks[leader.role, leader.rank]
-    summary = breakdown.summarize(leader, books, since=since, until=until, rates=rates)
-
-    def processes(*of: RankLedger) -> list[Timeline]:
-        return list(dict.fromkeys(a.timeline for found in of for a in found.accounts))
-
-    counters = problems.counters(processes(*ranks.values()) or timelines)
-    findings, notes = diagnose(ranks, (leader.role, leader.rank))
-    if (since is not None or until is not None) and summary.start and summary.end:
-        start, end = summary.start, summary.end
-        findings = [f for f in findings if f.time is None or start - f.seconds <= f.time <= end]
-    warnings = list(dict.fromkeys(w for found in ranks.values() for w in found.warnings))
-    if len(warnings) > _MAX_WARNINGS:
-        warnings[_MAX_WARNINGS:] = [f"And {len(warnings) - _MAX_WARNINGS} more like these."]
+    leader_key = (leader.role, leader.rank)
+    diagnosis = diagnose(ranks, leader_key, facts)
+    reasons = facts.end_reasons if facts else {}
+    ledger = _job_ledger(ranks[leader_key], diagnosis.endings, reasons)
+    totals = breakdown.summarize(leader, ledger, since=since, until=until, rates=rates)
+    findings = diagnosis.findings
+    if since is not None or until is not None:
+        findings = [finding for finding in findings if _is_within(finding, totals)]
+    counts = counters.counters(_timelines_of(ranks.values()) or timelines)
     summary = replace(
-        summary,
-        whole_run=books.settled,
-        incidents=tuple(_blamed(summary, findings, leader)),
+        totals,
+        whole_run=ledger.settled,
+        incidents=_explained_incidents(totals, diagnosis, leader_key, reasons),
         findings=tuple(findings),
-        counters=counters,
-        warnings=(*warnings, *problems.warnings(counters, processes(books)), *notes),
+        counters=counts,
+        warnings=(
+            *warnings,
+            *_ledger_warnings(totals, ranks.values()),
+            *counters.warnings(counts, _timelines_of([ledger])),
+            *diagnosis.warnings,
+        ),
     )
+    # Advice is drawn from the finished summary, as any reader of it could.
     return replace(summary, advice=tuple(advise(summary)))
 
 
-def _blamed(summary: Summary, findings: Sequence[Finding], leader: Job) -> Iterator[Incident]:
-    """Where another rank brought the leader down, the leader's own error is not the cause."""
-    culprits = sorted(
-        (finding.time or 0, f"{finding.kind} of rank {finding.rank}")
-        for finding in findings
-        if finding.rank is not None
-        and leader.rank in finding.details.get("brought_down", {}).get(leader.role, ())
+def _timelines_of(ledgers: Iterable[RankLedger]) -> list[Timeline]:
+    return list(dict.fromkeys(attempt.timeline for rank in ledgers for attempt in rank.attempts))
+
+
+def _ledger_warnings(totals: Summary, ledgers: Iterable[RankLedger]) -> list[str]:
+    others = (warning for rank in ledgers for warning in rank.warnings)
+    warnings = list(dict.fromkeys([*totals.warnings, *others]))
+    if len(warnings) > _MAX_WARNINGS:
+        warnings[_MAX_WARNINGS:] = [f"And {len(warnings) - _MAX_WARNINGS} more like these."]
+    return warnings
+
+
+def _is_within(finding: Finding, window: Summary) -> bool:
+    if finding.time is None or not window.start or not window.end:
+        return True
+    return window.start - finding.seconds <= finding.time <= window.end
+
+
+def _job_ledger(
+    leader: RankLedger, endings: Sequence[Ending], reasons: Mapping[AttemptLedger, str]
+) -> RankLedger:
+    """Return the leader's ledger, with each attempt's end as the whole job's."""
+    changed = {}
+    for ending in endings:
+        own = ending.attempt.ledger
+        reason = reasons.get(own, ending.reason)
+        if (ending.outcome, reason, ending.wait_ns) != (own.outcome, own.state.reason, 0):
+            changed[own] = replace(
+                own,
+                outcome=ending.outcome,
+                state=replace(own.state, reason=reason),
+                final_wait_ns=ending.wait_ns,
+            )
+    if not changed:
+        return leader
+    return replace(leader, attempts=[changed.get(own, own) for own in leader.attempts])
+
+
+def _explained_incidents(
+    totals: Summary, diagnosis: Diagnosis, leader: Rank, reasons: Mapping[AttemptLedger, str]
+) -> tuple[Incident, ...]:
+    """Return the incidents, each tied to the finding that explains it."""
+    endings = {}
+    for ending in diagnosis.endings:
+        own = ending.attempt.ledger
+        endings[own.timeline.epoch(own.start.time)] = ending
+    hangs = sorted(
+        (
+            (finding.time or 0, detection.end_aligned_ns / 1e9, finding)
+            for detection, finding in diagnosis.finding_of.items()
+            if any(attempt.key == leader for attempt in detection.stalled)
+        ),
+        key=lambda hang: hang[0],
     )
-    for bill in summary.incidents:
-        if bill.kind == "restart":
-            attempt = summary.attempts[bill.attempt]
-            index = bisect_left(culprits, (attempt.start, ""))
-            if index < len(culprits) and culprits[index][0] <= attempt.end:
-                bill = replace(bill, cause=culprits[index][1])
-        yield bill
+    incidents = []
+    for incident in totals.incidents:
+        if incident.kind == "stall":
+            index = bisect_right(hangs, incident.time + _ROUNDING_SECONDS, key=lambda hang: hang[0])
+            if index and incident.time <= hangs[index - 1][1]:
+                incident = _tied_to(incident, hangs[index - 1][2])
+        elif incident.kind == "restart" and totals.attempts[incident.attempt].start in endings:
+            ending = endings[totals.attempts[incident.attempt].start]
+            finding = diagnosis.finding_of[ending.detection]
+            incident = _tied_to(incident, finding)
+            is_other_rank = finding.rank is not None and (finding.role, finding.rank) != leader
+            if is_other_rank and ending.attempt.ledger not in reasons:
+                incident = replace(incident, cause=f"{finding.kind} of rank {finding.rank}")
+        incidents.append(incident)
+    return tuple(incidents)
+
+
+def _tied_to(incident: Incident, finding: Finding) -> Incident:
+    return replace(
+        incident, finding_id=finding.id, host=finding.host, root_cause=finding.root_cause
+    )

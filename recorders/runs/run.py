@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 from datetime import datetime
 
 from recorders.analysis.goodput.attempts import RankLedger
@@ -17,8 +17,9 @@ from recorders.events import Entry
 from recorders.interchange.timestamps import parse_time
 from recorders.job.model import Job
 from recorders.journal.processes import Process, Processes
-from recorders.journal.stores.local import Store, open_store
-from recorders.runs.scheduler_facts import complete
+from recorders.journal.stores import open_store
+from recorders.journal.stores.base import Store
+from recorders.runs.scheduler_facts import ask_scheduler
 from recorders.summary import Summary
 
 Location = str | os.PathLike[str]
@@ -39,9 +40,14 @@ class Run:
         self._ranks: dict[Rank, RankLedger] | None = None
 
     def refresh(self, progress: Callable[[int, int], object] | None = None) -> Run:
-        """Calls `progress` with the bytes read and to read. Raises JournalError."""
+        """Read what is new, calling `progress` with the bytes read and to read.
+
+        Raises:
+            JournalError: The directory cannot be read.
+        """
         try:
-            self.processes, self._ranks = self._reader.refresh(progress), None
+            self.processes = self._reader.refresh(progress)
+            self._ranks = None
         except OSError as error:
             raise JournalError(f"Cannot read {self.store.location}: {error}") from error
         return self
@@ -58,7 +64,7 @@ class Run:
 
     @property
     def ranks(self) -> dict[Rank, RankLedger]:
-        """Every rank's judged attempts, the leader's first."""
+        """Every rank's attempts, by role and rank."""
         if self._ranks is None:
             timelines = [process.timeline for process in self.processes]
             self._ranks = build_rank_ledgers(timelines, self.leader, self._earlier_runs)
@@ -76,19 +82,11 @@ class Run:
         return self.ranks[self.leader_key]
 
     def summary(self, since: Moment = None, until: Moment = None, **rates: float | None) -> Summary:
-        """See `summarize`."""
+        """Return the summary of what has been read. The arguments are those of `summarize`."""
         if unknown := rates.keys() - {item.name for item in fields(Rates)}:
             known = ", ".join(item.name for item in fields(Rates))
             raise ConfigError(f"Unknown rate {min(unknown)!r}. The rates are {known}.")
         leader = self.leader
-        summary = build_summary(
-            [process.timeline for process in self.processes],
-            leader,
-            ranks=self.ranks,
-            since=_nanoseconds("since", since),
-            until=_nanoseconds("until", until),
-            rates={name: _rate(name, value) for name, value in rates.items() if value is not None},
-        )
         warnings = [warning for process in self.processes for warning in process.warnings()]
         if len(warnings) > _MAX_DAMAGE_WARNINGS:
             warnings[_MAX_DAMAGE_WARNINGS:] = ["More journals are damaged."]
@@ -96,7 +94,16 @@ class Run:
             warnings.append(
                 f"The leader left no journal, so the time is that of rank {leader.rank}."
             )
-        return complete(replace(summary, warnings=(*warnings, *summary.warnings)), self.ranks)
+        return build_summary(
+            [process.timeline for process in self.processes],
+            leader,
+            ranks=self.ranks,
+            since=_nanoseconds("since", since),
+            until=_nanoseconds("until", until),
+            rates={name: _rate(name, value) for name, value in rates.items() if value is not None},
+            facts=ask_scheduler(self.leader_ledger),
+            warnings=warnings,
+        )
 
     def entries(self) -> Iterator[tuple[Job, Entry]]:
         """See `read_entries`."""
@@ -137,15 +144,26 @@ def _rate(name: str, value: object) -> float:
 def summarize(
     run_dir: Location, since: Moment = None, until: Moment = None, **rates: float | None
 ) -> Summary:
-    """The summary that `recorders report` shows, for a finished or a running job.
+    """Return the summary that `recorders report` shows, for a finished or a running job.
 
-    `since` and `until` are epoch seconds, datetimes or RFC 3339. `rates`, such as
-    `price_per_hour=` or `tokens_per_step=`, replace those in the job's config. Raises JournalError,
-    or ConfigError for a bad argument.
+    Args:
+        run_dir: The run's directory, DIR/RUN, as a path or a URL.
+        since: The start of a window: epoch seconds, a datetime or RFC 3339 text.
+        until: The end of the window, in the same forms.
+        **rates: Values such as `price_per_hour` or `tokens_per_step`, which replace those in the
+            job's config.
+
+    Raises:
+        JournalError: The directory holds no journal, or cannot be read.
+        ConfigError: An argument cannot be used.
     """
     return Run(run_dir).refresh().summary(since, until, **rates)
 
 
 def read_entries(run_dir: Location) -> Iterator[tuple[Job, Entry]]:
-    """Every event in the directory, with who recorded it: process by process, each in order."""
+    """Return every event with the process that recorded it: process by process, each in order.
+
+    Args:
+        run_dir: The run's directory, DIR/RUN, as a path or a URL.
+    """
     return Run(run_dir).refresh().entries()

@@ -4,12 +4,13 @@ import itertools
 
 from recorders import Entry, Event, _encoding
 from recorders.analysis.summarize import build_rank_ledgers, build_summary, leader_of
-from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.events import PHASES
 from recorders.job.model import Job
-from recorders.journal.stores.local import open_store
+from recorders.journal.stores import open_store
 from recorders.journal.writer import write_journal
-from recorders.runs.scheduler_facts import complete
+from recorders.runs.scheduler_facts import ask_scheduler
 
 EPOCH = 1_767_225_600
 LOST = "[gloo/transport/tcp/pair.cc:544] Connection closed by peer [10.0.0.1]:123"
@@ -79,10 +80,10 @@ class Rank:
             self.step(step)
         return self
 
-    def raises(self, message, phase, kind="RuntimeError"):
-        if phase != "step":
+    def raises(self, message, phase, kind="RuntimeError", **details):
+        if phase not in ("step", "other"):
             self.leave(phase)
-        self.add(Event.FAILURE, type=kind, message=message, phase=phase, fatal=True)
+        self.add(Event.FAILURE, type=kind, message=message, phase=phase, fatal=True, **details)
         return self.end()
 
     def end(self):
@@ -92,9 +93,14 @@ class Rank:
         timeline = Timeline(self.header)
         for batch in _encoding.encode(self.entries):
             timeline.feed(batch)
-        timeline.observe(round(self.now * 1e9) if self.running else None, direct=self.stopped)
-        timeline.stopped, timeline.stacks = self.stopped, self.stacks
-        timeline.salvaged = self.salvaged
+        liveness = Liveness(
+            now_ns=round(self.now * 1e9) if self.running else None,
+            is_current=self.stopped,
+            is_suspended=self.stopped,
+            is_recovered=self.salvaged,
+            stacks=self.stacks,
+        )
+        timeline.observe(liveness)
         return timeline
 
 
@@ -112,10 +118,12 @@ def but(ranks, *numbers):
     return [rank for rank in ranks if rank.header.job.rank not in numbers]
 
 
-def summary(ranks):
+def summary(ranks, **window):
     timelines = [rank.timeline() for rank in ranks]
     leader = leader_of(timelines)
-    return complete(build_summary(timelines, leader), build_rank_ledgers(timelines, leader))
+    ledgers = build_rank_ledgers(timelines, leader)
+    facts = ask_scheduler(ledgers[leader.role, leader.rank])
+    return build_summary(timelines, leader, ranks=ledgers, facts=facts, **window)
 
 
 def only(ranks):

@@ -5,7 +5,8 @@ import numpy as np
 from recorders import Event, _encoding
 from recorders.analysis.diagnosis.detectors import diagnose
 from recorders.analysis.summarize import build_rank_ledgers
-from recorders.analysis.timeline.timeline import Header, Timeline
+from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.timeline import Timeline
 from recorders.job.model import Job
 
 EPOCH = 1_767_225_600 * 10**9
@@ -55,7 +56,7 @@ def timelines(
         job = Job("sim", rank, ranks, role=role, leader=rank == 0, host=f"n{rank // per_host}")
         timeline = Timeline(Header(f"{rank:x}-0", job, offset_ns=EPOCH))
         timeline.feed(_encoding.Batch(0, first + data.tobytes() + last, NAMES))
-        timeline.seal(lambda: (b"", []))
+        timeline.roll_up(lambda: (b"", []))
         found.append(timeline)
     return found
 
@@ -67,7 +68,8 @@ def ranks_of(found):
 def verdict(*parts, **options):
     """The findings and notes."""
     ranks = ranks_of(timelines(*parts, **options))
-    return diagnose(ranks, next(iter(ranks)))
+    diagnosis = diagnose(ranks, min(ranks, key=lambda key: key[1]))
+    return diagnosis.findings, diagnosis.warnings
 
 
 def job(seed, ranks, steps, *, sigma=0.05, tail=0.02):

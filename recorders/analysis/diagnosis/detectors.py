@@ -1,32 +1,133 @@
-"""Crashes, hangs and stragglers, from every rank's attempts.
+"""Runs the detectors over every rank's attempts, and turns what they find into findings.
 
 A training process runs this over its own rank at every export, so that case must stay cheap.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
-from recorders.analysis.diagnosis.crashes import find_crashes, recognise_victims
+from recorders.analysis.diagnosis.absences import attach_absence, find_absences
+from recorders.analysis.diagnosis.crash_loops import find_crash_loops
+from recorders.analysis.diagnosis.crashes.detect import find_crashes
+from recorders.analysis.diagnosis.crashes.failure_groups import mark_victims
+from recorders.analysis.diagnosis.endings import Ending, find_endings
+from recorders.analysis.diagnosis.evidence import Detection, RunView, SchedulerFacts
 from recorders.analysis.diagnosis.hangs.detect import find_hangs
-from recorders.analysis.diagnosis.ranks import line_up
+from recorders.analysis.diagnosis.ranks import RankKey, align_attempts
+from recorders.analysis.diagnosis.root_causes.explain import explain
 from recorders.analysis.goodput.attempts import RankLedger
 from recorders.summary import Finding
 
+#: A training process diagnoses only this many of its latest attempts. A reader diagnoses all.
+LIVE_ATTEMPTS = 100
+
+
+def _find_stragglers(run: RunView) -> list[Detection]:
+    if run.is_alone:
+        return []
+    # It needs numpy, which a training process must not be made to import.
+    from recorders.analysis.diagnosis.stragglers.detect import find_stragglers
+
+    return find_stragglers(run)
+
+
+#: They run in this order, and each sees what those before it found.
+DETECTORS: tuple[Callable[[RunView], list[Detection]], ...] = (
+    find_hangs,
+    find_crashes,
+    _find_stragglers,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """Everything that the diagnosis adds to a summary."""
+
+    #: In order of time.
+    findings: list[Finding]
+    #: Sentences on what could not be told, and on who never reported.
+    warnings: list[str]
+    #: The leader's attempts that a crash or a hang ended.
+    endings: list[Ending]
+    #: The finding that each detection became.
+    finding_of: Mapping[Detection, Finding]
+
 
 def diagnose(
-    ranks: Mapping[tuple[str, int], RankLedger], leader: tuple[str, int]
-) -> tuple[list[Finding], list[str]]:
-    """The findings in order of time, and sentences on what could not be told."""
-    members = line_up(ranks, leader)
-    recognise_victims(members)
-    findings, hung = find_hangs(members)
-    findings += find_crashes(members, hung)
-    notes: list[str] = []
-    if len(ranks) > 1:
-        # It needs numpy, which a training process must not be made to import.
-        from recorders.analysis.diagnosis.stragglers.detect import find_stragglers
+    ranks: Mapping[RankKey, RankLedger], leader: RankKey, facts: SchedulerFacts | None = None
+) -> Diagnosis:
+    """Return what went wrong in a run, why, and what to do about it.
 
-        slow, notes = find_stragglers(members)
-        findings += slow
-    return sorted(findings, key=lambda finding: finding.time or 0), notes
+    Args:
+        ranks: The attempts of every rank that is in view.
+        leader: The rank that owns goodput.
+        facts: What the scheduler knows. A reader that sees every journal passes this, even if it
+            is empty, and only then is a rank without a journal reported as missing.
+    """
+    run = _view(ranks, leader)
+    for detector in DETECTORS:
+        run.detections += detector(run)
+    endings = find_endings(run)
+    if facts is not None and run.attempts:
+        _add_scheduler_facts(run, endings, facts)
+    finding_of = {detection: _finish(detection, run) for detection in run.detections}
+    loops = find_crash_loops(endings, finding_of)
+    hopeless = {
+        name for loop in loops if loop.action == "stop" for name in loop.details["findings"]
+    }
+    for detection, finding in finding_of.items():
+        if finding.id in hopeless:
+            finding_of[detection] = replace(finding, action="stop")
+    return Diagnosis(
+        findings=sorted([*finding_of.values(), *loops], key=lambda finding: finding.time or 0),
+        warnings=run.warnings,
+        endings=endings,
+        finding_of=finding_of,
+    )
+
+
+def _view(ranks: Mapping[RankKey, RankLedger], leader: RankKey) -> RunView:
+    own = ranks[leader].attempts
+    if len(own) > LIVE_ATTEMPTS and own[-1].timeline.bounded:
+        ranks = {**ranks, leader: replace(ranks[leader], attempts=own[-LIVE_ATTEMPTS:])}
+    attempts = align_attempts(ranks, leader)
+    mark_victims(attempts)
+    return RunView(
+        attempts=attempts,
+        leader=leader,
+        has_roles=len({attempt.job.role for attempt in attempts}) > 1,
+        is_alone=len({attempt.key for attempt in attempts}) <= 1,
+    )
+
+
+def _add_scheduler_facts(run: RunView, endings: list[Ending], facts: SchedulerFacts) -> None:
+    for absence in find_absences(run, facts):
+        run.warnings.append(absence.sentence)
+        for detection in run.detections:
+            attach_absence(detection, absence)
+    for ending in endings:
+        reason = facts.end_reasons.get(ending.attempt.ledger)
+        if reason:
+            ending.detection.scheduler_reason = reason
+
+
+def _finish(detection: Detection, run: RunView) -> Finding:
+    """Explain a detection, and word its message."""
+    sentences = [detection.describe(detection)]
+    details = detection.finding.details
+    if detection.absence:
+        sentences.append(detection.absence.sentence)
+    if detection.scheduler_reason:
+        sentences.append(f"Slurm says: {detection.scheduler_reason}.")
+        details = {**details, "reason": detection.scheduler_reason}
+    explanation = explain(detection, run)
+    return replace(
+        detection.finding,
+        message=" ".join(sentences),
+        details=details,
+        root_cause=explanation.root_cause,
+        evidence=explanation.evidence,
+        action=explanation.action,
+    )

@@ -13,6 +13,13 @@ from recorders.analysis.diagnosis.phrases import ABORTED, RESUMED, SYNC
 from recorders.analysis.goodput.attempts import AttemptLedger
 from recorders.analysis.timeline.dispatch import Note
 
+#: `error`: an exception, a fault or an exit code of its own. `no_trace`: it recorded nothing.
+#: `signal`: a signal from outside. `peer_lost`: it lost another rank. `timeout`: it gave up
+#: waiting for one. `aborted`: its watchdog ended it.
+ExitKind = Literal["error", "no_trace", "signal", "peer_lost", "timeout", "aborted"]
+#: The kinds that show that a rank was waiting for another.
+GAVE_UP: tuple[ExitKind, ...] = ("peer_lost", "timeout")
+
 _LOST_PEER = re.compile(
     r"(closed|reset) by (remote )?peer|broken pipe|remote process exited|ncclRemoteError|"
     r"communicator was aborted|connection (was likely )?closed|socket closed|read error|"
@@ -27,72 +34,95 @@ _COLLECTIVE = re.compile(
 _TIMEOUT = re.compile(r"timed? ?out|deadline.exceeded", re.IGNORECASE)
 _NO_ANSWER = re.compile(r"connection|EOFError|\bpeer\b", re.IGNORECASE)
 #: Phases that talk to storage, which can break a connection or time out by itself.
-_STORAGE = ("data_loading", "checkpoint_save", "checkpoint_restore")
+STORAGE_PHASES = ("data_loading", "checkpoint_save", "checkpoint_restore")
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGSYS", "SIGTRAP")
+_EXCEPTION_KEYS = ("type", "message", "place", "traceback", "user_line")
 _SHOWN_CHARACTERS = 300
 _LISTED_CALLS = 20
+_CHAINED_EXCEPTIONS = 8
 
 
 @dataclass(frozen=True)
-class ExitCause:
-    """The evidence of an end."""
+class ErrorText:
+    """An exception's type and message, or with no type, a line that a program printed."""
 
-    #: `own`: an exception, a fault or an exit code of its own. `silent`: no word at all.
-    #: `told`: a signal from outside. `peer`: it lost another rank. `timeout`: it gave up waiting
-    #: for one. `aborted`: its watchdog ended it.
-    kind: Literal["own", "silent", "told", "peer", "timeout", "aborted"]
-    #: On the process's clock. For a silent one, its last sign of life.
-    time: int
+    type: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExitCause:
+    """The evidence of how an attempt ended."""
+
+    kind: ExitKind
+    #: On the process's clock. With no trace, it is when the process was last seen.
+    mono_ns: int
     #: What it did, to follow the rank's name: "raised ValueError", "died of SIGSEGV".
     verb: str
     phase: str
     #: The first line of the exception's message.
-    words: str = ""
+    first_line: str = ""
+    #: The exception, and then the exceptions behind it.
+    errors: tuple[ErrorText, ...] = ()
+    signal: str | None = None
+    #: The exception never left the program, because its clean-up did not return.
+    is_unwinding: bool = False
     actor: str | None = None
     endpoint: str | None = None
+    #: For the finding's `details`.
     details: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def unanswered(self) -> bool:
+    def is_unanswered(self) -> bool:
         """Whether its exception says that something did not answer, which may be another rank."""
-        if self.kind != "own" or "type" not in self.details or self.phase in _STORAGE:
+        if self.kind != "error" or "type" not in self.details or self.phase in STORAGE_PHASES:
             return False
-        said = f"{self.details['type']} {self.words}"
-        return self.out_of_patience or bool(_NO_ANSWER.search(said) or _LOST_PEER.search(said))
+        text = f"{self.details['type']} {self.first_line}"
+        return self.is_timeout or bool(_NO_ANSWER.search(text) or _LOST_PEER.search(text))
 
     @property
-    def out_of_patience(self) -> bool:
-        """A barrier of the standard library reports its timeout as being broken."""
-        said = f"{self.details.get('type')} {self.words}"
-        return bool(_TIMEOUT.search(said)) or "BrokenBarrier" in said
+    def is_timeout(self) -> bool:
+        """Whether its exception is a timeout. The standard library's barrier calls it broken."""
+        text = f"{self.details.get('type')} {self.first_line}"
+        return bool(_TIMEOUT.search(text)) or "BrokenBarrier" in text
 
 
 def text_in(details: Mapping[str, Any], key: str) -> str | None:
-    """A note's details may have been imported, so any key may hold anything."""
+    """Return a key's text, or None. Details may have been imported, so they may hold anything."""
     value = details.get(key)
     return value if isinstance(value, str) and value else None
 
 
-def notes_of(account: AttemptLedger) -> list[Note]:
-    return [note for note in account.timeline.notes if note.attempt == account.index]
+def first_line(message: str) -> str:
+    """Return the first line of a message, shortened and safe to print."""
+    line = message.strip().partition("\n")[0]
+    if len(line) > _SHOWN_CHARACTERS:
+        line = f"{line[:_SHOWN_CHARACTERS]}..."
+    return printable(line)
 
 
-def last_sign(account: AttemptLedger) -> int:
-    """When it last recorded anything. A reader may know that it lived longer."""
-    state = account.timeline.state
-    return account.state.end.time if account.state.end else max(state.alive, state.last)
+def notes_of(ledger: AttemptLedger) -> list[Note]:
+    """Return the events with details that belong to one attempt."""
+    return [note for note in ledger.timeline.notes if note.attempt == ledger.index]
 
 
-def frozen_stacks(account: AttemptLedger) -> str:
-    """What faulthandler's timer dumped, if Python has not run since."""
-    _, timer, rest = account.timeline.stacks.rpartition("Timeout (")
-    stuck = timer and not account.state.end and RESUMED not in rest and "Fatal Python" not in rest
-    return timer + rest if stuck else ""
+def last_event_ns(ledger: AttemptLedger) -> int:
+    """Return when it last recorded anything, on its own clock. It may have lived longer."""
+    state = ledger.timeline.state
+    return ledger.state.end.time if ledger.state.end else max(state.alive, state.last)
 
 
-def stood_still(account: AttemptLedger) -> int:
-    """The time on faulthandler's timer, from a dump that begins `Timeout (0:01:15)!`."""
-    clock = frozen_stacks(account).removeprefix("Timeout (").partition(")")[0]
+def frozen_stacks(ledger: AttemptLedger) -> str:
+    """Return the stacks that were saved while the GIL was held, if Python has not run since."""
+    _, heading, rest = ledger.timeline.liveness.stacks.rpartition("Timeout (")
+    if not heading or ledger.state.end or RESUMED in rest or "Fatal Python" in rest:
+        return ""
+    return heading + rest
+
+
+def frozen_ns(ledger: AttemptLedger) -> int:
+    """Return how long the GIL had been held, from a dump that begins `Timeout (0:01:15)!`."""
+    clock = frozen_stacks(ledger).removeprefix("Timeout (").partition(")")[0]
     try:
         hours, minutes, seconds = map(float, clock.split(":"))
         return round((hours * 3600 + minutes * 60 + seconds) * 1e9)
@@ -100,10 +130,10 @@ def stood_still(account: AttemptLedger) -> int:
         return 0
 
 
-def open_calls(account: AttemptLedger) -> tuple[str | None, str | None, dict[str, Any]]:
-    """The actor and endpoint of the call that began last, and details that list every open call."""
-    state = account.timeline.state
-    if account.index != len(state.attempts) - 1:
+def open_calls(ledger: AttemptLedger) -> tuple[str | None, str | None, dict[str, Any]]:
+    """Return the actor and endpoint of the latest open call, and details that list them all."""
+    state = ledger.timeline.state
+    if ledger.index != len(state.attempts) - 1:
         return None, None, {}
     calls = sorted(state.open_calls.values(), key=lambda call: call[1])
     names = [name.partition(CALL_SEPARATOR)[::2] for name, _, _ in calls]
@@ -113,73 +143,118 @@ def open_calls(account: AttemptLedger) -> tuple[str | None, str | None, dict[str
     return *names[-1], {"open_calls": listed[-_LISTED_CALLS:]}
 
 
-def death_of(account: AttemptLedger) -> ExitCause | None:
-    """None while it runs, and if nothing went wrong."""
-    if account.outcome == "running":
-        return None
-    notes = [note for note in notes_of(account) if note.event in ("FAILURE", "EXIT")]
-    verdict = next((note for note in notes if _is_verdict(note)), None)
-    if verdict and verdict.event == "FAILURE":
-        return _raised(account, verdict)
-    death = _ended(account, verdict, notes) if account.ended_badly else None
-    if death and (death.kind in ("own", "aborted") or death.actor is not None):
-        return death
+def exit_cause_of(ledger: AttemptLedger) -> ExitCause | None:
+    """Return how an attempt failed, or None if nothing went wrong.
+
+    A running attempt has a cause only while it is stuck in the clean-up of an exception.
+    """
+    notes = [note for note in notes_of(ledger) if note.event in ("FAILURE", "EXIT")]
+    failures = [note for note in notes if note.event == "FAILURE"]
+    recent = [note for note in failures if note.time >= _last_step_start_ns(ledger)]
+    unwinding = [note for note in recent if note.details.get("unwinding")]
+    if ledger.outcome == "running":
+        is_stuck = bool(unwinding) and unwinding[-1].time >= ledger.position.since
+        return _from_exception(ledger, unwinding[-1]) if is_stuck else None
+    final = next((note for note in notes if _is_final(note)), None)
+    if final and final.event == "FAILURE":
+        return _from_exception(ledger, final)
+    if ledger.ended_badly and unwinding and (not final or unwinding[-1].time <= final.time):
+        return _from_exception(ledger, unwinding[-1])
+    cause = _from_exit(ledger, final, notes) if ledger.ended_badly else None
+    if cause and (cause.kind in ("error", "aborted") or cause.actor is not None):
+        return cause
     # An actor framework catches an endpoint's exception and hands it to the caller, so the actor's
     # process ends quietly. A step after it shows that the job got over it.
-    caught = [n for n in notes if n.event == "FAILURE" and n.time >= _last_step_start(account)]
-    return _raised(account, caught[-1]) if caught else death
+    caught = [note for note in recent if not note.details.get("unwinding")]
+    return _from_exception(ledger, caught[-1]) if caught else cause
 
 
-def _last_step_start(account: AttemptLedger) -> int:
+death_of = exit_cause_of
+last_sign = last_event_ns
+
+
+def _last_step_start_ns(ledger: AttemptLedger) -> int:
     # The job's end closes an open step, and that is no progress.
-    closed = account.state.end and account.progress == account.state.end.time
-    return account.position.since if closed else account.progress
+    if ledger.state.end and ledger.progress == ledger.state.end.time:
+        return ledger.position.since
+    return ledger.progress
 
 
-def _is_verdict(note: Note) -> bool:
+def _is_final(note: Note) -> bool:
     if note.event == "FAILURE":
         return bool(note.details.get("fatal", True))
     return bool(note.details.get("signal") or note.details.get("code"))
 
 
-def _raised(account: AttemptLedger, note: Note) -> ExitCause:
-    keys = ("type", "message", "place", "traceback")
-    details = {key: found for key in keys if (found := text_in(note.details, key))}
-    name, message = details.get("type", "an exception"), details.get("message", "")
-    phase = text_in(note.details, "phase") or account.position.phase
-    said = f"{name} {message}"
-    kind: Literal["own", "peer", "timeout"] = "own"
+def _from_exception(ledger: AttemptLedger, note: Note) -> ExitCause:
+    details = {key: text for key in _EXCEPTION_KEYS if (text := text_in(note.details, key))}
+    name = details.get("type", "an exception")
+    message = details.get("message", "")
+    phase = text_in(note.details, "phase") or ledger.position.phase
+    return ExitCause(
+        kind=_exception_kind(f"{name} {message}", phase),
+        mono_ns=note.time,
+        verb=f"raised {printable(name)}",
+        phase=phase,
+        first_line=first_line(message),
+        errors=(ErrorText(details.get("type", ""), message), *_chain(note.details)),
+        is_unwinding=bool(note.details.get("unwinding")),
+        actor=text_in(note.details, "actor"),
+        endpoint=text_in(note.details, "endpoint"),
+        details=details,
+    )
+
+
+def _exception_kind(text: str, phase: str) -> ExitKind:
     # A file server can reset a connection too, so the words count only from a collective.
-    if phase == SYNC or _COLLECTIVE.search(said):
-        kind = "timeout" if _TIMEOUT.search(said) else "peer" if _LOST_PEER.search(said) else "own"
-    line = message.strip().partition("\n")[0]
-    words = line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}..."
-    actor, endpoint = text_in(note.details, "actor"), text_in(note.details, "endpoint")
-    verb = f"raised {printable(name)}"
-    return ExitCause(kind, note.time, verb, phase, printable(words), actor, endpoint, details)
+    if phase != SYNC and not _COLLECTIVE.search(text):
+        return "error"
+    if _TIMEOUT.search(text):
+        return "timeout"
+    return "peer_lost" if _LOST_PEER.search(text) else "error"
 
 
-def _ended(account: AttemptLedger, verdict: Note | None, notes: list[Note]) -> ExitCause:
-    actor, endpoint, details = open_calls(account)
+def _chain(details: Mapping[str, Any]) -> list[ErrorText]:
+    links = details.get("chain")
+    if not isinstance(links, list):
+        return []
+    return [
+        ErrorText(text_in(link, "type") or "", text_in(link, "message") or "")
+        for link in links[:_CHAINED_EXCEPTIONS]
+        if isinstance(link, Mapping)
+    ]
+
+
+def _from_exit(ledger: AttemptLedger, final: Note | None, notes: list[Note]) -> ExitCause:
+    actor, endpoint, details = open_calls(ledger)
     for note in notes:
+        stacks = text_in(note.details, "stacks")
         # The dump of a stall that it got over says nothing about its end.
-        if (stacks := text_in(note.details, "stacks")) and not stacks.endswith(RESUMED):
+        if stacks and not stacks.endswith(RESUMED):
             details["stacks"] = stacks
-    kind: Literal["own", "silent", "told", "aborted"]
-    if verdict is None:
-        kind, verb = "silent", "went silent"
-    elif signal := verdict.details.get("signal"):
-        details["signal"] = signal = str(signal)
-        kind = "own" if signal in _FAULTS else "told"
-        verb = f"{'died of' if kind == 'own' else 'was ended by'} {printable(signal)}"
-    else:
-        details["code"] = code = verdict.details["code"]
-        reason = text_in(verdict.details, "reason") or ""
-        kind = "aborted" if reason.startswith(ABORTED) else "own"
-        verb = (
-            f"was {printable(reason)}"
-            if kind == "aborted"
-            else f"exited with code {printable(code)}"
-        )
-    time = verdict.time if verdict else min(last_sign(account), account.end.time)
-    return ExitCause(kind, time, verb, account.position.phase, "", actor, endpoint, details)
+    kind: ExitKind = "no_trace"
+    verb = "went silent"
+    if final and final.details.get("signal"):
+        details["signal"] = str(final.details["signal"])
+        kind = "error" if details["signal"] in _FAULTS else "signal"
+        verb = f"{'died of' if kind == 'error' else 'was ended by'} {printable(details['signal'])}"
+    elif final:
+        details["code"] = final.details["code"]
+        reason = text_in(final.details, "reason") or ""
+        # Older journals have no `kind`, and tell an abort only by its reason.
+        if final.details.get("kind") == "abort" or reason.startswith(ABORTED):
+            kind = "aborted"
+            verb = f"was {printable(reason or ABORTED)}"
+        else:
+            kind = "error"
+            verb = f"exited with code {printable(details['code'])}"
+    return ExitCause(
+        kind=kind,
+        mono_ns=final.time if final else min(last_event_ns(ledger), ledger.end.time),
+        verb=verb,
+        phase=ledger.position.phase,
+        signal=details.get("signal"),
+        actor=actor,
+        endpoint=endpoint,
+        details=details,
+    )

@@ -1,4 +1,4 @@
-"""Puts every rank's attempts on one clock, and names ranks in sentences."""
+"""Puts every rank's attempts on one clock."""
 
 from __future__ import annotations
 
@@ -8,182 +8,232 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recorders._text import printable
-from recorders.analysis.diagnosis.exit_cause import ExitCause, death_of, last_sign
+from recorders.analysis.diagnosis.exit_cause import (
+    ExitCause,
+    ExitKind,
+    exit_cause_of,
+    last_event_ns,
+)
+from recorders.analysis.diagnosis.phrases import ranges as ranges
 from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
 from recorders.analysis.timeline.histogram import median
 from recorders.job.model import Job
+from recorders.summary import CUSTOM
+
+#: A role and a rank.
+RankKey = tuple[str, int]
 
 SECOND = 10**9
 #: How far two hosts' clocks may still disagree after they have been lined up.
 TOLERANCE = SECOND
 #: How long a launcher takes to end the other ranks. torchrun waits 30 s before SIGKILL.
 GRACE = 35 * SECOND
-#: A header's `silence_seconds` is this plus two drains.
-_SILENCE_SECONDS = 30
-_LISTED_RANGES = 8
+#: A header with no `flush_seconds` has this plus two flushes as its `silence_seconds`.
+_OLD_SILENCE_SECONDS = 30
+#: How many steps a rank can start without its peers, when its device works asynchronously.
+_STEPS_AHEAD = 2
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class RankAttempt:
-    """One attempt of one rank. Its times are epoch nanoseconds as the leader's host counts them."""
+    """One attempt of one rank. Its times are aligned: epoch nanoseconds on the leader's host."""
 
-    account: AttemptLedger
+    ledger: AttemptLedger
     #: Ranks of one world are numbered together, and may wait for each other.
     world: int
-    #: What turns its own clock into the common one.
-    shift: int
-    death: ExitCause | None
+    #: What to add to a time on the process's own clock to align it.
+    shift_ns: int
+    exit_cause: ExitCause | None
     #: The same rank's next attempt.
     successor: RankAttempt | None = None
 
     @property
     def job(self) -> Job:
-        return self.account.timeline.job
+        return self.ledger.timeline.job
 
     @property
-    def key(self) -> tuple[str, int]:
+    def key(self) -> RankKey:
         return self.job.role, self.job.rank
 
     @property
     def id(self) -> str:
         """Made of what the process itself knows, so it is the same live and offline."""
-        return f"{self.account.timeline.header.id}/{self.account.index}"
+        return f"{self.ledger.timeline.header.id}/{self.ledger.index}"
 
     @property
-    def start(self) -> int:
-        return self.account.start.time + self.shift
+    def start_ns(self) -> int:
+        return self.ledger.start.time + self.shift_ns
 
     @property
-    def progress(self) -> int:
-        return self.account.progress + self.shift
+    def progress_ns(self) -> int:
+        """When a step last started or ended."""
+        return self.ledger.progress + self.shift_ns
 
     @property
-    def sign(self) -> int:
-        """Its death, or else its last sign of life."""
-        return (self.death.time if self.death else last_sign(self.account)) + self.shift
+    def moved_ns(self) -> int:
+        """When its training thread last entered or left a step, phase or section."""
+        return max(self.ledger.position.since, self.ledger.progress) + self.shift_ns
 
     @property
-    def drain(self) -> int:
-        return drain_of(self.account)
+    def last_seen_ns(self) -> int:
+        """When it failed, or else when it last recorded anything."""
+        if self.exit_cause and not self.is_running:
+            return self.exit_cause.mono_ns + self.shift_ns
+        return last_event_ns(self.ledger) + self.shift_ns
+
+    @property
+    def flush_ns(self) -> int:
+        return flush_ns_of(self.ledger)
+
+    @property
+    def step(self) -> int | None:
+        """The last step that it started."""
+        return self.ledger.position.step
+
+    @property
+    def phase(self) -> str:
+        """Where it is, or was when it failed. An exception closes the blocks that it leaves."""
+        return self.exit_cause.phase if self.exit_cause else self.ledger.position.phase
+
+    @property
+    def is_running(self) -> bool:
+        return self.ledger.outcome == "running"
+
+    @property
+    def is_completed(self) -> bool:
+        return self.ledger.outcome == "completed"
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.ledger.timeline.liveness.is_suspended
+
+    def ended_by(self, *kinds: ExitKind) -> bool:
+        """Return whether its exit cause is of one of these kinds."""
+        return self.exit_cause is not None and self.exit_cause.kind in kinds
+
+    def is_current_at(self, aligned_ns: int) -> bool:
+        """Return whether it was its rank's latest attempt at that time."""
+        if self.successor and self.successor.start_ns <= aligned_ns:
+            return False
+        return self.start_ns <= aligned_ns
+
+    def recent_lengths_ns(self, phase: str) -> list[int]:
+        """Return how long its latest stays in a section or phase took, the last one last."""
+        state = self.ledger.timeline.state
+        stats = state.sections.get(phase) or state.labels.get(phase)
+        stats = stats or state.labels.get(CUSTOM + phase)
+        return stats.samples() if stats else []
 
 
-def drain_of(account: AttemptLedger) -> int:
-    """How far its journal may lag behind it; zero for an imported history."""
-    silence = account.timeline.header.silence_seconds
-    return round(max(0.0, silence - _SILENCE_SECONDS) / 2 * SECOND)
+def flush_ns_of(ledger: AttemptLedger) -> int:
+    """Return how far a process's journal may lag behind it. It is zero for an imported history."""
+    header = ledger.timeline.header
+    seconds = header.flush_seconds
+    if seconds is None:
+        seconds = (header.silence_seconds - _OLD_SILENCE_SECONDS) / 2
+    return round(max(0.0, seconds) * SECOND)
 
 
-def worlds(ranks: Mapping[tuple[str, int], RankLedger]) -> dict[str, int]:
-    """A number for each role. Roles of one size that share no rank number have the same."""
+drain_of = flush_ns_of
+
+
+def worlds(ranks: Mapping[RankKey, RankLedger]) -> dict[str, int]:
+    """Return each role's world. Roles of one size with no rank number in common share one."""
     numbers: defaultdict[str, set[int]] = defaultdict(set)
     sizes: dict[str, int] = {}
-    for (role, rank), books in ranks.items():
+    for (role, rank), rank_ledger in ranks.items():
         numbers[role].add(rank)
-        sizes[role] = books.accounts[-1].timeline.job.world_size if books.accounts else 0
+        sizes[role] = (
+            rank_ledger.attempts[-1].timeline.job.world_size if rank_ledger.attempts else 0
+        )
     found: list[tuple[int, set[int]]] = []
     result = {}
     for role, own in numbers.items():
         fits = (
             i for i, (size, taken) in enumerate(found) if size == sizes[role] and not taken & own
         )
-        result[role] = index = next(fits, len(found))
+        index = next(fits, len(found))
+        result[role] = index
         if index == len(found):
             found.append((sizes[role], set()))
         found[index][1].update(own)
     return result
 
 
-def line_up(
-    ranks: Mapping[tuple[str, int], RankLedger], leader: tuple[str, int]
-) -> list[RankAttempt]:
-    """The leader's attempts come first."""
+def align_attempts(ranks: Mapping[RankKey, RankLedger], leader: RankKey) -> list[RankAttempt]:
+    """Return the attempts of all ranks on one clock, the leader's first."""
     world_of = worlds(ranks)
     ordered = sorted(ranks, key=lambda key: (key != leader, key))
-    skews = _skews([(world_of[key[0]], ranks[key].accounts) for key in ordered])
-    members = []
+    skews = _skews([(world_of[key[0]], ranks[key].attempts) for key in ordered])
+    attempts = []
     for key in ordered:
         own = [
-            RankAttempt(a, world_of[key[0]], a.epoch_ns(-skews.get(_host(a), 0)), death_of(a))
-            for a in ranks[key].accounts
+            RankAttempt(
+                ledger=ledger,
+                world=world_of[key[0]],
+                shift_ns=ledger.epoch_ns(-skews.get(_host(ledger), 0)),
+                exit_cause=exit_cause_of(ledger),
+            )
+            for ledger in ranks[key].attempts
         ]
         for earlier, later in itertools.pairwise(own):
             earlier.successor = later
-        members += own
-    return members
+        attempts += own
+    return attempts
 
 
-def _host(account: AttemptLedger) -> str:
-    return account.timeline.job.host
+def _host(ledger: AttemptLedger) -> str:
+    return ledger.timeline.job.host
 
 
 def _skews(ranks: Sequence[tuple[int, list[AttemptLedger]]]) -> dict[str, int]:
-    """How far each host's wall clock is ahead. Ranks finish a first step together."""
+    """Return how far each host's wall clock is ahead. Ranks finish a first step together."""
     references: dict[int, dict[int | None, list[tuple[AttemptLedger, int]]]] = {}
     samples: defaultdict[str, list[int]] = defaultdict(list)
-    trusted = {_host(account) for account in ranks[0][1]} if ranks else set()
-    for world, accounts in ranks:
+    trusted = {_host(ledger) for ledger in ranks[0][1]} if ranks else set()
+    for world, ledgers in ranks:
         by_step: dict[int | None, list[tuple[AttemptLedger, int]]] = {}
-        for account in accounts:
-            if mark := account.state.first_step_end:
-                moment = (account, account.epoch_ns(mark.time))
-                by_step.setdefault(account.state.first_step, []).append(moment)
+        for ledger in ledgers:
+            if mark := ledger.state.first_step_end:
+                moment = (ledger, ledger.epoch_ns(mark.time))
+                by_step.setdefault(ledger.state.first_step, []).append(moment)
         reference = references.setdefault(world, by_step) if by_step else {}
         for step, own in by_step.items():
             theirs = reference.get(step, [])
             # With an attempt missing on one side, there is no telling which go together.
             if reference is not by_step and len(own) == len(theirs):
-                for (account, time), (other, other_time) in zip(own, theirs, strict=True):
-                    if _host(account) != _host(other):
-                        samples[_host(account)].append(time - other_time)
+                for (ledger, time), (other, other_time) in zip(own, theirs, strict=True):
+                    if _host(ledger) != _host(other):
+                        samples[_host(ledger)].append(time - other_time)
     skews = {host: median(found) for host, found in samples.items() if host not in trusted}
     return {host: skew for host, skew in skews.items() if abs(skew) > TOLERANCE}
 
 
-def tolerance(members: Iterable[RankAttempt]) -> int:
-    return TOLERANCE if len({member.job.host for member in members}) > 1 else 0
+def tolerance_ns(attempts: Iterable[RankAttempt]) -> int:
+    """Return how far the aligned times of these attempts may disagree."""
+    return TOLERANCE if len({attempt.job.host for attempt in attempts}) > 1 else 0
 
 
-def ranges(numbers: Iterable[int]) -> str:
-    """Such as `0, 2-5`, cut short if it is long."""
-    ordered = sorted(set(numbers))
-    runs = [
-        [number for _, number in run]
-        for _, run in itertools.groupby(enumerate(ordered), lambda item: item[1] - item[0])
-    ]
-    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    rest = sum(map(len, runs[_LISTED_RANGES:]))
-    return ", ".join(shown[:_LISTED_RANGES]) + (f" and {rest} more" if rest else "")
-
-
-def name_ranks(keys: Iterable[tuple[str, int]], *, roles: bool) -> str:
-    """Such as `ranks 0, 2-3`; with `roles`, `trainer ranks 0-1 and evaluator rank 0`."""
-    by_role: defaultdict[str, set[int]] = defaultdict(set)
-    for role, rank in keys:
-        by_role[f"{printable(role)} " if roles else ""].add(rank)
-    return " and ".join(
-        f"{role}rank{'s' * (len(found) > 1)} {ranges(found)}" for role, found in by_role.items()
-    )
-
-
-def subject(jobs: Sequence[Job], *, roles: bool) -> str:
-    """Begins a sentence: `Rank 2 on n1`."""
-    names = name_ranks(((job.role, job.rank) for job in jobs), roles=roles)
-    host = common(job.host for job in jobs)
-    return (f"The {names}" if roles else f"R{names[1:]}") + (
-        f" on {printable(host)}" if host else ""
-    )
-
-
-def listing(members: Iterable[RankAttempt]) -> dict[str, Any]:
-    """Rank numbers by role, for a finding's details."""
+def listing(attempts: Iterable[RankAttempt]) -> dict[str, Any]:
+    """Return rank numbers by role, for a finding's details."""
     by_role: dict[str, Any] = {}
-    for role, rank in sorted({member.key for member in members}):
+    for role, rank in sorted({attempt.key for attempt in attempts}):
         by_role.setdefault(role, []).append(rank)
     return by_role
 
 
-def common(values: Iterable[Any]) -> Any:
-    """The value that all share, else None."""
-    found = set(values)
-    return found.pop() if len(found) == 1 else None
+def finished_early(
+    attempts: Iterable[RankAttempt], waiting: Sequence[RankAttempt]
+) -> list[RankAttempt]:
+    """Return the attempts that completed just short of the step in which others needed them."""
+    steps = [attempt.step for attempt in waiting if attempt.step is not None]
+    if not steps:
+        return []
+    return [
+        attempt
+        for attempt in attempts
+        if attempt.is_completed
+        and not attempt.exit_cause
+        and attempt.step is not None
+        and 0 < min(steps) - attempt.step <= _STEPS_AHEAD
+    ]

@@ -3,22 +3,39 @@
 from __future__ import annotations
 
 import math
+import statistics
 from typing import Any
 
 from recorders._text import duration, printable
 from recorders.summary import Advice, Incident, Summary, category
+from recorders.summary.findings import Finding, RootCause
 
 #: With fewer failures than this, their rate is too uncertain to act on.
 ENOUGH_FAILURES = 3
 #: The range covers the failure rates that are plausible at 90% confidence.
 _Z = 1.645
 #: Shares of the elapsed time: the least gain worth a change, and the least loss worth a sentence.
-_WORTH_CHANGING, _WORTH_SAYING = 0.002, 0.005
+_WORTH_CHANGING = 0.002
+_WORTH_SAYING = 0.005
 _CAUSES = 3
+#: A job that is usually back within this time is restarted by a program, not by a person.
+_AUTOMATIC_RESTART_SECONDS = 300
+#: What helps against the failures of each root cause.
+_REMEDIES: dict[RootCause, str] = {
+    "gpu_out_of_memory": "Use a smaller batch, or recompute activations.",
+    "host_out_of_memory": "Look for a leak, use fewer loader workers, or ask for more memory.",
+    "gpu_hardware": "Keep the faulty host out of the job.",
+    "storage": "Check the free space and the health of the storage.",
+    "network": "Have the network checked.",
+    "data": "Mend or skip the data that fails.",
+    "numerical": "Lower the learning rate, or clip the gradients.",
+    "user_code": "Fix the error in the program.",
+    "environment": "Fix the software on the hosts.",
+}
 
 
 def advise(summary: Summary) -> list[Advice]:
-    """The most useful first. It is pure, and cheap enough for every export."""
+    """Return what to change, the most useful first. It is cheap enough for every export."""
     causes = _causes(summary)
     if not summary.kept_steps + summary.redone_steps:
         return causes
@@ -44,40 +61,99 @@ def _causes(summary: Summary) -> list[Advice]:
 
 
 def _cause(summary: Summary, name: str) -> tuple[str, str]:
+    """Return what to call a category of badput, and what would reduce it in this run."""
     subject = category(name).title
-    remedy = category(name).advice
-    if name == "stall":
-        recovered = [bill for bill in summary.incidents if bill.kind == "stall"]
-        if 2 * sum(bill.seconds for bill in recovered) > summary.seconds[name]:
-            worst = max(recovered, key=lambda bill: bill.seconds)
-            where = "a step" if worst.cause == "step" else printable(worst.cause)[:40]
-            remedy = f"The longest, {duration(worst.seconds)}, was in {where}: start there."
+    remedy = None
+    if name == "wasted_progress" and summary.checkpoints:
+        subject = f"Doing {_steps(summary.redone_steps)} again"
+    if category(name).is_failure and _unresolved_loop(summary):
+        remedy = "Fix the cause of the crash loop first."
+    elif name == "stall":
+        remedy = _stall_remedy(summary)
+    elif name == "restart":
+        remedy = _restart_remedy(summary)
+    elif name == "wasted_progress":
+        remedy = _root_cause_remedy(summary)
+        if not remedy and summary.checkpoints:
+            # Whether saving more often would pay is for the checkpoint advice to say.
+            remedy = "Fewer failures or cheaper saves would cut it."
     elif name == "other" and summary.counters.get("lost_events"):
         remedy = "Some of it is gaps where events were lost."
-    elif name == "wasted_progress" and summary.checkpoints:
-        # Whether saving more often would pay is for the checkpoint advice to say.
-        subject, remedy = (
-            f"Doing {_steps(summary.redone_steps)} again",
-            "Fewer failures or cheaper saves would cut it.",
-        )
-    return subject, remedy
+    return subject, remedy or category(name).advice
 
 
-def _lost_work(summary: Summary, bill: Incident) -> bool:
-    """Whether the interval mattered. It does not to a job that saves when it is told to stop."""
-    if bill.kind != "restart":
-        return bill.kind == "rollback"
-    attempt = summary.attempts[bill.attempt]
-    warned = attempt.outcome == "terminated" and bill.redone_steps <= 1
+def _unresolved_loop(summary: Summary) -> Finding | None:
+    loops = (finding for finding in summary.findings if finding.kind == "crash_loop")
+    return next((loop for loop in loops if loop.action == "stop"), None)
+
+
+def _stall_remedy(summary: Summary) -> str | None:
+    recovered = [incident for incident in summary.incidents if incident.kind == "stall"]
+    if 2 * sum(incident.seconds for incident in recovered) > summary.seconds["stall"]:
+        worst = max(recovered, key=lambda incident: incident.seconds)
+        where = "a step" if worst.cause == "step" else printable(worst.cause)[:40]
+        return f"The longest, {duration(worst.seconds)}, was in {where}: start there."
+    if any(finding.details.get("aborted") for finding in summary.findings):
+        return "abort_after_seconds ended the hang. Look at where the finding says that it was."
+    return None
+
+
+def _restart_remedy(summary: Summary) -> str | None:
+    downtimes = [
+        incident.downtime_seconds
+        for incident in summary.incidents
+        if incident.kind == "restart" and incident.attempt + 1 < len(summary.attempts)
+    ]
+    if not downtimes or statistics.median(downtimes) > _AUTOMATIC_RESTART_SECONDS:
+        return None
+    remedy = _root_cause_remedy(summary) or "Fewer failures would cut it."
+    return f"The job already restarts promptly. {remedy}"
+
+
+def _root_cause_remedy(summary: Summary) -> str | None:
+    """Return the remedy for the root cause behind most of what failures cost, if there is one."""
+    failures = [incident for incident in summary.incidents if incident.kind == "restart"]
+    total = sum(incident.seconds for incident in failures)
+    for root_cause, remedy in _REMEDIES.items():
+        seconds = sum(failure.seconds for failure in failures if failure.root_cause == root_cause)
+        if 2 * seconds > total:
+            return remedy
+    return None
+
+
+def _random_failures(summary: Summary) -> int:
+    """Return how many failures lost work and might have come at any moment."""
+    in_loops = {
+        name
+        for finding in summary.findings
+        if finding.kind == "crash_loop"
+        for name in finding.details["findings"]
+    }
+    return sum(
+        _lost_work(summary, incident)
+        for incident in summary.incidents
+        if incident.finding_id not in in_loops
+    )
+
+
+def _lost_work(summary: Summary, incident: Incident) -> bool:
+    """Return whether the interval mattered. It does not to a job that saves when told to stop."""
+    if incident.kind != "restart":
+        return incident.kind == "rollback"
+    attempt = summary.attempts[incident.attempt]
+    warned = attempt.outcome == "terminated" and incident.redone_steps <= 1
     return attempt.first_step is not None and not warned
 
 
 def _checkpoint_interval(summary: Summary) -> Advice:
-    failures = sum(_lost_work(summary, bill) for bill in summary.incidents)
-    saves, saving = summary.checkpoints, summary.seconds.get("checkpoint_save", 0.0)
+    failures = _random_failures(summary)
+    saves = summary.checkpoints
+    saving = summary.seconds.get("checkpoint_save", 0.0)
     # Downtime and start-up are left out: a failure then has no work to lose.
     exposed = sum(s for name, s in summary.seconds.items() if category(name).is_in_training_loop)
-    if failures < ENOUGH_FAILURES:
+    if _unresolved_loop(summary):
+        why = "the job is in a crash loop, which no interval mends"
+    elif failures < ENOUGH_FAILURES:
         why = f"too few failures to tell their rate ({failures}; it takes {ENOUGH_FAILURES})"
     elif not saves and summary.background_seconds.get("checkpoint_save"):
         why = "no save was seen to block training, so save as often as your storage allows"
@@ -90,7 +166,8 @@ def _checkpoint_interval(summary: Summary) -> Advice:
 
 
 def _recommend(summary: Summary, failures: int, save: float, exposed: float) -> Advice:
-    saves, between = summary.checkpoints, exposed / failures
+    saves = summary.checkpoints
+    between = exposed / failures
     step = (exposed - save * saves) / (summary.kept_steps + summary.redone_steps)
     best = max(step, _daly(save, between))
     low, high = (max(step, _daly(save, exposed / count)) for count in _plausible(failures))

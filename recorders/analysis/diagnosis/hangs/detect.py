@@ -1,234 +1,201 @@
-"""Names the rank that the others waited for."""
+"""Makes one finding for each stall window that is a hang."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from functools import partial
+from typing import Any
 
-from recorders.analysis.diagnosis import ranks
-from recorders.analysis.diagnosis.exit_cause import frozen_stacks, stood_still
-from recorders.analysis.diagnosis.hangs.message import describe
-from recorders.analysis.diagnosis.hangs.positions import (
-    RankPosition,
-    StallWindow,
-    sight_between,
-    sight_last,
-    sight_stall,
-)
+from recorders.analysis.diagnosis.evidence import Detection, RunView
+from recorders.analysis.diagnosis.exit_cause import frozen_ns, frozen_stacks, open_calls
+from recorders.analysis.diagnosis.hangs.culprits import find_culprits, is_stuck_in_clean_up
+from recorders.analysis.diagnosis.hangs.message import Hang, describe_hang, hang_clues
+from recorders.analysis.diagnosis.hangs.participants import find_positions
+from recorders.analysis.diagnosis.hangs.positions import RankPosition
 from recorders.analysis.diagnosis.hangs.stack_groups import group_stacks
-from recorders.analysis.diagnosis.phrases import SYNC, may_wait_for_leader
-from recorders.analysis.diagnosis.ranks import GRACE, TOLERANCE, RankAttempt
-from recorders.analysis.goodput.attempts import Stall
-from recorders.analysis.timeline import stall_rule
+from recorders.analysis.diagnosis.hangs.windows import StallWindow, find_windows
+from recorders.analysis.diagnosis.phrases import SYNC, common, may_wait_for_leader
+from recorders.analysis.diagnosis.ranks import RankAttempt, listing
 from recorders.analysis.timeline.state import OTHER, STEP
 from recorders.summary import Finding
 
-#: How many ranks that did not stall are searched for the cause of a stall that is over.
-_SEARCHED = 16
+_STACK_GROUPS = 8
 
 
-def find_hangs(members: Sequence[RankAttempt]) -> tuple[list[Finding], dict[RankAttempt, bool]]:
-    """The findings, and the attempts whose end they explain: true for one that was only waiting."""
-    roles = len({member.job.role for member in members}) > 1
-    alone = len({member.key for member in members}) == 1
-    by_world: defaultdict[int, list[RankAttempt]] = defaultdict(list)
-    for member in members:
-        by_world[member.world].append(member)
-    findings: list[Finding] = []
-    explained: dict[RankAttempt, bool] = {}
-    for world in by_world.values():
-        for episode in _episodes(world, alone=alone):
-            seen = _sightings(episode, world)
-            culprits = _culprits(episode, seen) if seen else []
-            if not seen or _is_no_hang(episode, seen, culprits, alone=alone):
-                continue
-            crashed = any(_crashed(episode, culprit, seen) for culprit in culprits)
-            if episode.ongoing or not crashed:
-                findings.append(describe(episode, seen, culprits, roles=roles, alone=alone))
-            if not episode.over and not crashed:
-                blamed = set(culprits or seen)
-                explained.update({s.member: s not in blamed and s.still_waiting for s in seen})
-    # Ranks that gave up on one culprit at different times make episodes with the same id.
-    findings.sort(key=lambda finding: (finding.ongoing, finding.seconds))
-    return list({finding.id: finding for finding in findings}.values()), explained
-
-
-def _episodes(world: Sequence[RankAttempt], *, alone: bool) -> list[StallWindow]:
-    spans: list[tuple[int, int, RankAttempt, Stall | None]] = []
-    for member in world:
-        account = member.account
-        for stall in account.stalls:
-            suspect = stall.suspect
-            spans.append((suspect.start + member.shift, suspect.end + member.shift, member, stall))
-        if all(stall.recovered for stall in account.stalls):
-            gave_up = member.death and member.death.kind == "timeout" and not alone
-            if gave_up or (account.ended_badly and _froze(member)):
-                spans.append((min(member.progress, member.sign), member.sign, member, None))
-    episodes: list[StallWindow] = []
-    for start, end, member, found in sorted(spans, key=lambda span: span[:2]):
-        last = episodes[-1] if episodes else None
-        # A stall that merely touches the one before it is another stall.
-        if not last or min(end, last.end) - start < min(end - start, last.end - last.start) // 2:
-            episodes.append(last := StallWindow(start, end))
-        last.end, before = max(last.end, end), last.stalled.get(member)
-        if not before or (found and before.recovered >= found.recovered):
-            last.stalled[member] = found
-    return episodes
-
-
-def _froze(member: RankAttempt) -> bool:
-    """Whether the stacks show that it stood still, holding the GIL, beyond its limit."""
-    account = member.account
-    spans = [suspect for suspect in account.suspects if suspect.open]
-    if not spans or not (stood := stood_still(member.account)):
-        return False
-    span = spans[-1]
-    limits = account.timeline.header.limits
-    return span.own + stood > stall_rule.limit(limits, span.label, span.earlier, span.first_step)
-
-
-def _sightings(episode: StallWindow, world: Sequence[RankAttempt]) -> list[RankPosition]:
-    """Empty if a wait that is over was for a rank in a long phase, or for one that had died."""
-    middle = (episode.start + episode.end) // 2
-    began = min(member.start for member in episode.stalled)
-    keys = {member.key for member in episode.stalled}
-    rest = [
-        member
-        for member in world
-        if member.key not in keys
-        and member.start <= middle
-        and not (member.successor and member.successor.start <= middle)
-        and (
-            member.sign >= max(began, episode.start - GRACE) or member.account.outcome == "running"
-        )
+def find_hangs(run: RunView) -> list[Detection]:
+    """Return the hangs of every world."""
+    worlds: defaultdict[int, list[RankAttempt]] = defaultdict(list)
+    for attempt in run.attempts:
+        worlds[attempt.world].append(attempt)
+    found = [
+        _detection(hang, run)
+        for world in worlds.values()
+        for hang in _hangs_of(world, run.is_alone)
     ]
-    others: list[RankPosition] = []
-    if not episode.over:
-        # A rank that went on taking steps has no part in it.
-        others = [sight_last(m) for m in rest if m.progress <= middle]
-        # A long phase may just have ended, with the ranks that waited for it about to go on.
-        recent = episode.end - 3 * max(member.drain for member in episode.stalled) - TOLERANCE
-        for member in [m for m in rest if m.account.position.since + m.shift > recent][:_SEARCHED]:
-            found = sight_between(member, episode.start, episode.end, None)
-            if found and found.allowed:
-                others = [*(other for other in others if other.member is not member), found]
-    elif any(stall and stall.suspect.label == STEP for stall in episode.stalled.values()):
-        if any(m.account.ended_badly and m.sign <= middle for m in rest):
-            return []
-        first = next(stall for stall in episode.stalled.values() if stall)
-        for member in rest[:_SEARCHED]:
-            if found := sight_between(member, episode.start, episode.end, first.suspect.step):
-                others.append(found)
-    labels = {stall.suspect.label for stall in episode.stalled.values() if stall}
-    if episode.over and labels == {STEP} and any(other.allowed for other in others):
-        return []
-    own = [
-        sight_stall(m, stall) if stall else sight_last(m) for m, stall in episode.stalled.items()
-    ]
-    seen = sorted(own + others, key=lambda s: (not s.member.job.leader, s.member.key))
-    if not episode.over:
-        _mark_frozen(episode, seen)
-    return seen
+    # Ranks that gave up on one culprit at different times make windows with the same id.
+    found.sort(key=lambda detection: (detection.finding.ongoing, detection.finding.seconds))
+    by_id: dict[str, Detection] = {}
+    for detection in found:
+        shorter = by_id.get(detection.finding.id)
+        if shorter:
+            detection.ended = {**shorter.ended, **detection.ended}
+            detection.stalled = [*shorter.stalled, *detection.stalled]
+        by_id[detection.finding.id] = detection
+    return list(by_id.values())
 
 
-def _mark_frozen(episode: StallWindow, seen: Sequence[RankPosition]) -> None:
-    members = [sighting.member for sighting in seen]
-    margin = 2 * max(member.drain for member in members) + ranks.tolerance(members)
-    latest = max(member.sign for member in members)
-    limits = [stall.limit for stall in episode.stalled.values() if stall]
-    # One that ended after the stall was plain to see did not cause it.
-    plain = episode.start + max(margin, min(limits, default=(episode.end - episode.start) // 2))
-    for sighting in seen:
-        member = sighting.member
-        if member.account.outcome == "completed":
+def _hangs_of(world: list[RankAttempt], alone: bool) -> list[Hang]:
+    hangs = []
+    late: set[RankAttempt] = set()
+    for window in find_windows(world, alone=alone):
+        # A rank that came too late goes on to wait for the ranks that had given up on it.
+        if late.issuperset(window.stalled) and not window.is_ongoing:
             continue
-        gone = member.sign <= plain and latest - member.sign > margin
-        waited = member.death is not None and member.death.kind in ("peer", "timeout", "aborted")
-        stuck = member.account.timeline.stopped or bool(frozen_stacks(member.account))
-        sighting.frozen = stuck or (gone and not waited)
+        positions = find_positions(window, world)
+        if not positions:
+            continue
+        culprits = find_culprits(window, positions)
+        hang = Hang(window=window, positions=positions, culprits=culprits)
+        if _is_expected_alone(positions[0]) if alone else _is_expected(hang):
+            continue
+        late.update(rank.attempt for rank in culprits if rank.is_late)
+        if window.is_ongoing or not _is_crash(hang):
+            hangs.append(hang)
+    return hangs
 
 
-def _culprits(episode: StallWindow, seen: list[RankPosition]) -> list[RankPosition]:
-    """Empty if the stall is everyone's."""
-    done = [s for s in seen if not episode.over and s.member.account.outcome == "completed"]
-    done = [sighting for sighting in done if not sighting.stall]
-    active = [sighting for sighting in seen if sighting not in done] if done else seen
-    if stopped := [s for s in active if s.member.account.timeline.stopped and not episode.over]:
-        return stopped if len(stopped) < len(seen) or len(seen) == 1 else []
-    frozen = [sighting for sighting in active if sighting.frozen]
-    live = [sighting for sighting in active if not sighting.frozen]
-    # A collective that holds the GIL silences the ranks that wait in it.
-    if frozen and live and (len(frozen) <= len(live) or all(s.may_wait for s in live)):
-        return frozen
-    suspects = [s for s in active if s.phase != SYNC and not s.gave_up] or active
-    places = Counter((sighting.step, sighting.phase) for sighting in suspects)
-    if len(places) > 1:
-        phases = Counter(sighting.phase for sighting in suspects)
-
-        def order(s: RankPosition) -> tuple[int, bool, int]:
-            return -1 if s.step is None else s.step, s.label == STEP, phases[s.phase]
-
-        least = min(map(order, suspects))
-        suspects = [sighting for sighting in suspects if order(sighting) == least]
-    if len(suspects) < len(active):
-        return suspects
-    if done and all(s.phase == SYNC or (s.may_wait and len(done) <= len(active)) for s in active):
-        return done
-    if len(active) == 1:
-        return active
-    groups = group_stacks({sighting: sighting.stacks for sighting in active if sighting.stacks})
-    if len(groups) == 2 and 2 * len(groups[1][0]) <= len(groups[0][0]):
-        return groups[1][0]
-    return []
-
-
-def _is_no_hang(
-    episode: StallWindow, seen: list[RankPosition], culprits: list[RankPosition], *, alone: bool
-) -> bool:
-    if alone:
-        only = seen[0]
-        limits = only.member.account.timeline.header.limits
-        calm = may_wait_for_leader(only.member.job, limits, only.phase, only.own)
-        return (
-            calm
-            and not only.frozen
-            and not (only.member.death and only.member.death.kind == "aborted")
-        )
-    if episode.over:
+def _is_expected_alone(rank: RankPosition) -> bool:
+    """Return whether the only rank in view may just be waiting for the leader."""
+    if rank.is_frozen or rank.attempt.ended_by("aborted") or is_stuck_in_clean_up(rank):
         return False
-    if episode.ongoing and any(_lags(episode, sighting) for sighting in seen):
+    limits = rank.attempt.ledger.timeline.header.limits
+    return may_wait_for_leader(rank.attempt.job, limits, rank.phase, rank.self_ns)
+
+
+def _is_expected(hang: Hang) -> bool:
+    """Return whether the ranks wait for one in a long phase, or it is too early to tell."""
+    window = hang.window
+    if window.is_recovered:
+        return False
+    if window.is_ongoing and any(_lags(window, rank) for rank in hang.positions):
         return True
-    deaths = [sighting.member.death for sighting in seen]
-    if any(death and death.kind in ("timeout", "aborted") for death in deaths):
+    if any(rank.attempt.ended_by("timeout", "aborted") for rank in hang.positions):
         return False
-    waiting = all(s.label == STEP or s.phase == SYNC for s in seen if s.stall)
-    stuck = any(s.frozen and not _compiling(s) for s in culprits)
-    return waiting and not stuck and any(s.allowed or _compiling(s) for s in seen)
-
-
-def _lags(episode: StallWindow, sighting: RankPosition) -> bool:
-    """Whether its journal has yet to reach the stall's start, so that it only looks behind."""
-    member = sighting.member
-    running = member.account.outcome == "running" and not sighting.frozen
-    return running and bool(member.drain) and member.sign < episode.start and not sighting.stall
-
-
-def _compiling(sighting: RankPosition) -> bool:
-    """Whether it lives, if only in native code, in a phase that may take this long."""
-    member = sighting.member
-    alive = member.account.outcome == "running" and not member.account.timeline.stopped
-    return alive and not sighting.stall and sighting.label not in (STEP, OTHER, "data_loading")
-
-
-def _crashed(episode: StallWindow, culprit: RankPosition, seen: Sequence[RankPosition]) -> bool:
-    """Whether it was dead, rather than stuck, while the others waited."""
-    member, death = culprit.member, culprit.member.death
-    if not death or not culprit.frozen or episode.over or frozen_stacks(member.account):
+    if any(rank.is_frozen and not _may_be_compiling(rank) for rank in hang.culprits):
         return False
-    if death.kind != "silent":
+    stalled = [rank for rank in hang.positions if rank.stall]
+    return all(rank.label == STEP or rank.phase == SYNC for rank in stalled) and any(
+        rank.is_in_long_phase or _may_be_compiling(rank) for rank in hang.positions
+    )
+
+
+def _lags(window: StallWindow, rank: RankPosition) -> bool:
+    """Return whether its journal has yet to reach the stall, so that it only looks behind."""
+    attempt = rank.attempt
+    if not attempt.is_running or rank.is_frozen or rank.stall or not attempt.flush_ns:
+        return False
+    return attempt.last_seen_ns < window.start_ns
+
+
+def _may_be_compiling(rank: RankPosition) -> bool:
+    """Return whether it lives, if only in native code, in a phase that may take this long."""
+    is_alive = rank.attempt.is_running and not rank.attempt.is_suspended
+    return is_alive and not rank.stall and rank.label not in (STEP, OTHER, "data_loading")
+
+
+def _is_crash(hang: Hang) -> bool:
+    """Return whether a culprit had failed, and was not merely stuck, while the others waited."""
+    return not hang.window.is_recovered and any(_had_failed(rank, hang) for rank in hang.culprits)
+
+
+def _had_failed(culprit: RankPosition, hang: Hang) -> bool:
+    attempt = culprit.attempt
+    if is_stuck_in_clean_up(culprit):
+        return True
+    if not attempt.exit_cause or not culprit.is_frozen or frozen_stacks(attempt.ledger):
+        return False
+    if not attempt.ended_by("no_trace"):
         return True
     # Had it died, torchrun would have ended the other ranks of its host at once, and their
-    # connections to it would have broken rather than timed out.
-    beside = [s.member for s in seen if not s.frozen and s.member.job.host == member.job.host]
-    timed_out = any(s.member.death and s.member.death.kind == "timeout" for s in seen)
-    return not (beside and (timed_out or "torchrun" in member.job.launchers))
+    # connections to it would have broken, not timed out.
+    has_neighbour = any(
+        not rank.is_frozen and rank.attempt.job.host == attempt.job.host for rank in hang.positions
+    )
+    timed_out = any(rank.attempt.ended_by("timeout") for rank in hang.positions)
+    return not (has_neighbour and (timed_out or "torchrun" in attempt.job.launchers))
+
+
+def _detection(hang: Hang, run: RunView) -> Detection:
+    window = hang.window
+    named = hang.named
+    shown = named[0]
+    attempt = shown.attempt
+    actor = None
+    endpoint = None
+    details: dict[str, Any] = {}
+    if not window.is_recovered and len(named) == 1:
+        actor, endpoint, details = open_calls(attempt.ledger)
+        if attempt.exit_cause and actor is None:
+            actor = attempt.exit_cause.actor
+            endpoint = attempt.exit_cause.endpoint
+    finding = Finding(
+        kind="hang",
+        id=f"hang/{attempt.id}/{shown.start_mono_ns}",
+        message="",
+        rank=attempt.job.rank if len(named) == 1 else None,
+        role=common(rank.attempt.job.role for rank in named),
+        host=common(rank.attempt.job.host for rank in named) or None,
+        step=shown.step,
+        phase=common(rank.phase for rank in named),
+        actor=actor,
+        endpoint=endpoint,
+        seconds=_length_ns(hang) / 1e9,
+        time=window.start_ns / 1e9,
+        ongoing=window.is_ongoing,
+        details=details | _details(hang, run),
+    )
+    ended = {}
+    if not window.is_recovered and not _is_crash(hang):
+        blamed = set(named)
+        ended = {
+            rank.attempt: rank not in blamed and rank.is_still_waiting for rank in hang.positions
+        }
+    return Detection(
+        finding=finding,
+        describe=partial(describe_hang, hang, run),
+        culprits=[rank.attempt for rank in named],
+        ended=ended,
+        stalled=list(window.stalled),
+        end_aligned_ns=window.end_ns,
+        clues=hang_clues(hang, run),
+    )
+
+
+def _length_ns(hang: Hang) -> int:
+    lengths = [rank.stall.suspect.own for rank in hang.positions if rank.stall]
+    if lengths:
+        return max(lengths)
+    return max(hang.window.end_ns - hang.window.start_ns, frozen_ns(hang.named[0].attempt.ledger))
+
+
+def _details(hang: Hang, run: RunView) -> dict[str, Any]:
+    details: dict[str, Any] = {}
+    if not hang.culprits or hang.may_be_another_rank(run):
+        details["suspects"] = {}
+    elif len(hang.culprits) > 1:
+        details["suspects"] = listing(rank.attempt for rank in hang.culprits)
+    if hang.waiting:
+        details["waiting"] = listing(rank.attempt for rank in hang.waiting)
+    if hang.window.is_recovered:
+        details["recovered"] = True
+    elif any(rank.attempt.ended_by("aborted") for rank in hang.positions):
+        details["aborted"] = True
+    groups = group_stacks({rank.attempt: rank.stacks for rank in hang.positions if rank.stacks})
+    if groups:
+        # The culprit's stack matters most, however few share it.
+        groups.sort(key=lambda group: hang.named[0].attempt not in group[0])
+        details["stack_groups"] = [
+            {"ranks": listing(attempts), "stacks": text}
+            for attempts, text in groups[:_STACK_GROUPS]
+        ]
+    return details

@@ -2,143 +2,151 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
 
-from recorders._text import duration
-from recorders.analysis.diagnosis import ranks
-from recorders.analysis.diagnosis.exit_cause import frozen_stacks, open_calls, stood_still
-from recorders.analysis.diagnosis.hangs.positions import RankPosition, StallWindow
-from recorders.analysis.diagnosis.hangs.stack_groups import group_stacks
-from recorders.analysis.diagnosis.phrases import SYNC, place
-from recorders.analysis.diagnosis.ranks import RankAttempt
+from recorders._text import duration, printable
+from recorders.analysis.diagnosis.evidence import Clue, Detection, RunView, Strength
+from recorders.analysis.diagnosis.exit_cause import ExitCause, frozen_stacks
+from recorders.analysis.diagnosis.hangs.culprits import is_stuck_in_clean_up
+from recorders.analysis.diagnosis.hangs.positions import RankPosition
+from recorders.analysis.diagnosis.hangs.stack_groups import innermost_user_line
+from recorders.analysis.diagnosis.hangs.windows import StallWindow
+from recorders.analysis.diagnosis.phrases import SYNC, name_ranks, place, subject
 from recorders.summary import Finding
 
-NONE_STANDS_OUT = " None of them stands out."
-_STACK_GROUPS = 8
 
+@dataclass(frozen=True, kw_only=True)
+class Hang:
+    """A stall window, with its ranks divided into cause and effect."""
 
-def describe(
-    episode: StallWindow,
-    seen: list[RankPosition],
-    culprits: list[RankPosition],
-    *,
-    roles: bool,
-    alone: bool,
-) -> Finding:
-    """With no culprits, the stall is everyone's. `alone` means that no other rank is in view."""
-    named = culprits or seen
-    shown, member = named[0], named[0].member
-    seconds = _length(episode, seen, shown) / 1e9
-    details: dict[str, Any] = {}
-    actor = endpoint = None
-    if not episode.over and len(named) == 1:
-        actor, endpoint, details = open_calls(member.account)
-        if member.death and actor is None:
-            actor, endpoint = member.death.actor, member.death.endpoint
-    where = place(shown.step, shown.phase, actor, endpoint)
-    message = _headline(episode, named, bool(culprits), where, duration(seconds), roles=roles)
-    if not culprits:
-        details["suspects"] = {}
-    elif len(culprits) > 1:
-        details["suspects"] = ranks.listing(sighting.member for sighting in culprits)
-    elif alone and shown.may_wait and member.job.world_size > 1 and not shown.frozen:
-        details["suspects"] = {}
-        message += " The cause may be another rank."
+    window: StallWindow
+    positions: list[RankPosition]
+    #: Empty if the stall is everyone's.
+    culprits: list[RankPosition]
 
-    chosen = set(named)
-    others = [
-        s for s in seen if s not in chosen and (s.stall or s.member.account.outcome != "completed")
-    ]
-    timed_out = any(
-        s.gave_up and s.member.death and s.member.death.kind == "timeout" for s in others
-    )
-    if others:
-        details["waiting"] = ranks.listing(sighting.member for sighting in others)
-        names = ranks.name_ranks((sighting.member.key for sighting in others), roles=roles)
-        message += f" Meanwhile {names} waited"
-        message += f" in {SYNC}" * all(sighting.phase == SYNC for sighting in others)
-        message += ", until a timeout." if timed_out else "."
-    if episode.over:
-        details["recovered"] = True
-        message += " It recovered."
-    elif not episode.ongoing and not timed_out:
-        whole = len(named) > 1 or any(s.member.account.ended_badly for s in others)
-        message += _ending(member, "the job" if whole else _it(member, others, roles=roles))
-    if groups := group_stacks({s.member: s.stacks for s in seen if s.stacks}):
-        # The culprit's stack matters most, however few share it.
-        groups.sort(key=lambda group: member not in group[0])
-        details["stack_groups"] = [
-            {"ranks": ranks.listing(group), "stacks": text}
-            for group, text in groups[:_STACK_GROUPS]
+    @property
+    def named(self) -> list[RankPosition]:
+        """The ranks that the finding is about."""
+        return self.culprits or self.positions
+
+    @cached_property
+    def waiting(self) -> list[RankPosition]:
+        """The ranks that waited for the culprits."""
+        named = set(self.named)
+        return [
+            rank
+            for rank in self.positions
+            if rank not in named and (rank.stall or not rank.attempt.is_completed)
         ]
-    return Finding(
-        "hang",
-        f"hang/{member.id}/{shown.start}",
-        message,
-        rank=member.job.rank if len(named) == 1 else None,
-        role=ranks.common(sighting.member.job.role for sighting in named),
-        host=ranks.common(sighting.member.job.host for sighting in named) or None,
-        step=shown.step,
-        phase=ranks.common(sighting.phase for sighting in named),
-        actor=actor,
-        endpoint=endpoint,
-        seconds=seconds,
-        time=episode.start / 1e9,
-        ongoing=episode.ongoing,
-        details=details,
-    )
+
+    def may_be_another_rank(self, run: RunView) -> bool:
+        """Return whether the only rank in view may be waiting for one that is out of view."""
+        rank = self.named[0]
+        has_peers = run.is_alone and rank.attempt.job.world_size > 1
+        return has_peers and rank.may_wait and not rank.is_frozen and not is_stuck_in_clean_up(rank)
 
 
-def _length(episode: StallWindow, seen: list[RankPosition], shown: RankPosition) -> int:
-    if stalls := [sighting.stall.suspect.own for sighting in seen if sighting.stall]:
-        return max(stalls)
-    return max(episode.end - episode.start, stood_still(shown.member.account))
+def describe_hang(hang: Hang, run: RunView, detection: Detection) -> str:
+    """Return the message of a hang."""
+    message = _headline(hang, run, detection.finding)
+    if not hang.culprits and not detection.absence:
+        message += " None of them stands out."
+    elif hang.may_be_another_rank(run):
+        message += " The cause may be another rank."
+    timed_out = any(rank.gave_up and rank.attempt.ended_by("timeout") for rank in hang.waiting)
+    if hang.waiting:
+        names = name_ranks((rank.attempt.key for rank in hang.waiting), roles=run.has_roles)
+        message += f" Meanwhile {names} waited"
+        if all(rank.phase == SYNC for rank in hang.waiting):
+            message += f" in {SYNC}"
+        message += ", until a timeout." if timed_out else "."
+    if hang.window.is_recovered:
+        message += " It recovered."
+    elif not hang.window.is_ongoing and not timed_out:
+        message += _ending(hang, run)
+    return message
 
 
-def _headline(
-    episode: StallWindow,
-    named: list[RankPosition],
-    blamed: bool,
-    where: str,
-    length: str,
-    *,
-    roles: bool,
-) -> str:
-    shown, member, many = named[0], named[0].member, len(named) > 1
-    has = "have" if many else "has"
-    stalled = f"{has} been stalled" if episode.ongoing else "stalled"
-    if not blamed:
-        return f"All {len(named)} ranks {stalled} for {length} {where}.{NONE_STANDS_OUT}"
-    subject = ranks.subject([sighting.member.job for sighting in named], roles=roles)
-    if not episode.over:
-        job = f"the job {'has been ' * episode.ongoing}stalled for {length}"
-        if member.account.outcome == "completed" and not shown.stall:
-            return f"{subject} finished at step {shown.step}, and {job}."
-        if member.account.timeline.stopped:
-            return f"{subject} {'are' if many else 'is'} suspended {where}, and {job}."
-        if shown.frozen and member.death and member.death.kind not in ("silent", "told"):
-            return f"{subject} {member.death.verb} {where}, and {job}."
-    if not shown.frozen:
-        return f"{subject} {stalled} for {length} {where}."
-    why = "suspended, cut off, or in native code that holds the GIL"
-    if frozen_stacks(member.account):
-        why = f"native code {'holds' if episode.ongoing else 'held'} the GIL"
-    elif member.death and episode.ongoing:
-        why = "dead, suspended or cut off"
-    gave = f"{has} given" if episode.ongoing else "gave"
-    return f"{subject} {gave} no sign of life for {length} {where}: {why}."
+def hang_clues(hang: Hang, run: RunView) -> list[Clue]:
+    """Return what the culprit's position says about the cause."""
+    rank = hang.named[0]
+    who = subject([rank.attempt.job], roles=run.has_roles)
+    clues = []
+    line = innermost_user_line(rank.stacks)
+    if line:
+        clues.append(Clue(f"{who} stood at {printable(line)}."))
+    if not hang.culprits:
+        return clues
+    if rank.is_late:
+        clues.append(Clue(f"{who} moved on only after the others had given up waiting."))
+    elif rank.attempt.is_suspended and not hang.window.is_recovered:
+        clues.append(Clue(f"{who} is suspended, as by SIGSTOP."))
+    elif rank.is_frozen:
+        clues.append(Clue(f"{who} sent no heartbeat during the stall."))
+    elif rank.phase == "data_loading":
+        clues.append(Clue(f"{who} was waiting for its data loader."))
+    elif rank.attempt.is_completed and not rank.stall and not hang.window.is_recovered:
+        sentence = f"{who} completed while others still waited for it."
+        clues.append(Clue(sentence, "user_code", Strength.LIKELY))
+    return clues
 
 
-def _it(member: RankAttempt, others: list[RankPosition], *, roles: bool) -> str:
-    return ranks.name_ranks([member.key], roles=roles) if others else "it"
+def _headline(hang: Hang, run: RunView, finding: Finding) -> str:
+    shown = hang.named[0]
+    attempt = shown.attempt
+    is_ongoing = hang.window.is_ongoing
+    is_plural = len(hang.named) > 1
+    has = "have" if is_plural else "has"
+    stalled = f"{has} been stalled" if is_ongoing else "stalled"
+    where = place(shown.step, shown.phase, finding.actor, finding.endpoint)
+    length = duration(finding.seconds)
+    if not hang.culprits:
+        return f"All {len(hang.named)} ranks {stalled} for {length} {where}."
+    who = subject([rank.attempt.job for rank in hang.named], roles=run.has_roles)
+    if shown.is_late:
+        return f"{who} arrived too late, after more than {length} {where}."
+    if not hang.window.is_recovered:
+        job = f"the job {'has been stalled' if is_ongoing else 'stalled'} for {length}"
+        cause = attempt.exit_cause
+        if attempt.is_completed and not shown.stall:
+            return f"{who} finished at step {shown.step}, and {job}."
+        if attempt.is_suspended:
+            return f"{who} {'are' if is_plural else 'is'} suspended {where}, and {job}."
+        if cause and is_stuck_in_clean_up(shown):
+            return f"{who} {cause.verb} {where}{_quote(cause)} It is still cleaning up, and {job}."
+        if cause and shown.is_frozen and cause.kind not in ("no_trace", "signal"):
+            return f"{who} {cause.verb} {where}, and {job}."
+    if not shown.is_frozen:
+        return f"{who} {stalled} for {length} {where}."
+    gave = f"{has} given" if is_ongoing else "gave"
+    return f"{who} {gave} no sign of life for {length} {where}: {_why_frozen(shown, is_ongoing)}."
 
 
-def _ending(member: RankAttempt, subject: str) -> str:
-    death = member.death
-    if not death:
+def _why_frozen(rank: RankPosition, is_ongoing: bool) -> str:
+    if frozen_stacks(rank.attempt.ledger):
+        return f"native code {'holds' if is_ongoing else 'held'} the GIL"
+    if rank.attempt.exit_cause and is_ongoing:
+        return "dead, suspended or cut off"
+    return "suspended, cut off, or in native code that holds the GIL"
+
+
+def _ending(hang: Hang, run: RunView) -> str:
+    attempt = hang.named[0].attempt
+    cause = attempt.exit_cause
+    if not cause:
         return ""
-    if death.kind == "silent":
-        return f" Then {subject} was killed."
-    return f" Then {subject} {death.verb}" + (
-        f": {death.words.rstrip('.')}." if death.words else "."
-    )
+    if len(hang.named) > 1 or any(rank.attempt.ledger.ended_badly for rank in hang.waiting):
+        who = "the job"
+    elif hang.waiting:
+        who = name_ranks([attempt.key], roles=run.has_roles)
+    else:
+        who = "it"
+    if cause.kind == "no_trace":
+        return f" Then {who} was killed."
+    return f" Then {who} {cause.verb}{_quote(cause)}"
+
+
+def _quote(cause: ExitCause) -> str:
+    """Return the end of a sentence, with the exception's first line if there is one."""
+    return f": {cause.first_line.rstrip('.')}." if cause.first_line else "."

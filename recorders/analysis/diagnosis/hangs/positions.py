@@ -1,178 +1,230 @@
-"""Where each rank was while some of them stalled."""
+"""Where one rank was while some ranks stalled."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import itemgetter
 from weakref import WeakKeyDictionary
 
 from recorders._encoding import NO_STEP
-from recorders.analysis.diagnosis.exit_cause import frozen_stacks, notes_of, text_in
+from recorders.analysis.diagnosis.exit_cause import GAVE_UP, frozen_stacks, notes_of, text_in
+from recorders.analysis.diagnosis.hangs.windows import StallWindow
 from recorders.analysis.diagnosis.phrases import RESUMED, SYNC
 from recorders.analysis.diagnosis.ranks import RankAttempt
 from recorders.analysis.goodput.attempts import AttemptLedger, Stall
 from recorders.analysis.timeline import stall_rule
 from recorders.analysis.timeline.dispatch import Note
+from recorders.analysis.timeline.rollup import SECTION
 from recorders.analysis.timeline.state import OTHER, STEP
-from recorders.analysis.timeline.timeline import SECTION, Timeline
+from recorders.analysis.timeline.timeline import Timeline
+
+#: A watchdog that can run reports a stall within this many flushes of its limit.
+WATCHDOG_FLUSHES = 3
+#: A rank that finished more steps than this in a window took no part in the stall.
+_STEPS_AT_THE_EDGES = 2
 
 # The answer needs a replay of records, and never changes. `watch` asks again at every refresh.
-_spent: WeakKeyDictionary[Timeline, dict[tuple[int, int], str | None]] = WeakKeyDictionary()
+_main_labels: WeakKeyDictionary[Timeline, dict[tuple[int, int], str | None]] = WeakKeyDictionary()
 
 
-@dataclass
-class StallWindow:
-    """A time in which some ranks of one world got nowhere, on the common clock."""
-
-    start: int
-    end: int
-    #: None for a rank that gave up waiting, or froze, before it reached its limit.
-    stalled: dict[RankAttempt, Stall | None] = field(default_factory=dict)
-
-    @property
-    def over(self) -> bool:
-        return all(stall and stall.recovered for stall in self.stalled.values())
-
-    @property
-    def ongoing(self) -> bool:
-        return any(
-            member.account.outcome == "running" and not (stall and stall.recovered)
-            for member, stall in self.stalled.items()
-        )
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class RankPosition:
     """One rank during a stall."""
 
-    member: RankAttempt
+    attempt: RankAttempt
     step: int | None
     #: The innermost section or phase, and the step or phase that it counts for.
     phase: str
     label: str
-    #: When that began, on its own clock, and its own time so far.
-    start: int
-    own: int
+    #: When that began, on the process's clock, and its self time so far.
+    start_mono_ns: int
+    self_ns: int
     stall: Stall | None = None
     stacks: str = ""
     #: Not even its background thread ran.
-    frozen: bool = False
+    is_frozen: bool = False
+    #: It reached the others only after they had given up.
+    is_late: bool = False
 
     @property
     def may_wait(self) -> bool:
-        """With no `sync` marked, a wait for other ranks looks like a long step."""
+        """Whether it may be waiting for other ranks. With no `sync`, a wait is a long step."""
         return self.phase in (SYNC, STEP)
 
     @property
-    def still_waiting(self) -> bool:
+    def is_still_waiting(self) -> bool:
         """Whether it never got out of what may be a wait for other ranks."""
         return self.may_wait and self.stall is not None and not self.stall.recovered
 
     @property
     def gave_up(self) -> bool:
         """Whether it ended with an error that says that it was waiting for another rank."""
-        death, recovered = self.member.death, self.stall and self.stall.recovered
-        return not recovered and death is not None and death.kind in ("peer", "timeout")
+        return not (self.stall and self.stall.recovered) and self.attempt.ended_by(*GAVE_UP)
 
     @property
-    def allowed(self) -> bool:
+    def is_in_long_phase(self) -> bool:
         """Whether it is in a phase that may take this long, such as a checkpoint."""
-        if self.stall or self.frozen or self.label in (STEP, OTHER):
+        if self.stall or self.is_frozen or self.label in (STEP, OTHER):
             return False
-        limits = self.member.account.timeline.header.limits
+        limits = self.attempt.ledger.timeline.header.limits
         return self.label != "data_loading" or self.label in limits.stall_limits
 
 
-def sight_stall(member: RankAttempt, stall: Stall) -> RankPosition:
-    account, suspect = member.account, stall.suspect
-    notes = notes_of(account)
-    note = _note_within(notes, suspect.start, suspect.end)
-    step = None if suspect.step == NO_STEP else suspect.step
-    phase, stacks = stall_rule.phase_name(suspect.label), note and text_in(note.details, "stacks")
-    if suspect.open:
-        phase, stacks = _last_phase(member), stacks or frozen_stacks(account)
+def position_in_stall(attempt: RankAttempt, stall: Stall) -> RankPosition:
+    """Return where a rank was during a stall of its own."""
+    ledger = attempt.ledger
+    span = stall.suspect
+    notes = notes_of(ledger)
+    note = _stall_note(notes, span.start, span.end)
+    step = None if span.step == NO_STEP else span.step
+    phase = stall_rule.phase_name(span.label)
+    stacks = text_in(note.details, "stacks") if note else None
+    if span.open:
+        phase = attempt.phase
+        stacks = stacks or frozen_stacks(ledger)
     elif note:
         phase = text_in(note.details, "phase") or phase
-    elif suspect.label == STEP and step is not None:
-        phase = _long_section(account, step, suspect.start, stall.excess // 2) or phase
-    # A watchdog that could run would have spoken soon after the limit.
-    due = suspect.end - suspect.own + stall.limit + 3 * member.drain
-    spoke = note or _note_within(notes, suspect.end, suspect.end + 3 * member.drain)
-    late = spoke is not None and min(spoke.time, suspect.end) > due
-    frozen = bool(member.drain) and stall.recovered and late
-    if frozen and not stacks and account.timeline.stacks.count(RESUMED) == 1:
+    elif span.label == STEP and step is not None:
+        phase = _long_section(ledger, step, span.start, stall.excess // 2) or phase
+    delay_ns = WATCHDOG_FLUSHES * attempt.flush_ns
+    due_ns = span.end - span.own + stall.limit + delay_ns
+    report = note or _stall_note(notes, span.end, span.end + delay_ns)
+    was_reported_late = report is not None and min(report.time, span.end) > due_ns
+    is_frozen = bool(attempt.flush_ns) and stall.recovered and was_reported_late
+    dumps = ledger.timeline.liveness.stacks
+    if is_frozen and not stacks and dumps.count(RESUMED) == 1:
         # A dump has no time in it, so it can be placed only while it is the only one.
-        stacks = account.timeline.stacks.partition(RESUMED)[0]
-    rest = (suspect.start, suspect.own, stall, stacks or "", frozen)
-    return RankPosition(member, step, phase, suspect.label, *rest)
+        stacks = dumps.partition(RESUMED)[0]
+    return RankPosition(
+        attempt=attempt,
+        step=step,
+        phase=phase,
+        label=span.label,
+        start_mono_ns=span.start,
+        self_ns=span.own,
+        stall=stall,
+        stacks=stacks or "",
+        is_frozen=is_frozen,
+    )
 
 
-def sight_last(member: RankAttempt) -> RankPosition:
-    """Where a rank that has not stalled is now, or was when it ended."""
-    account, phase = member.account, _last_phase(member)
-    spans = [suspect for suspect in account.suspects if suspect.open]
-    label, start = (spans[-1].label, spans[-1].start) if spans else (OTHER, account.position.since)
-    own = account.end.time - max(account.position.since, account.progress)
-    if member.death and phase != account.position.phase:
-        own = account.end.time - account.progress
-    stacks = frozen_stacks(account)
-    return RankPosition(member, account.position.step, phase, label, start, own, stacks=stacks)
+def last_position(attempt: RankAttempt) -> RankPosition:
+    """Return where a rank that has not stalled is now, or was when it ended."""
+    ledger = attempt.ledger
+    spans = [span for span in ledger.suspects if span.open]
+    since_ns = ledger.progress
+    if attempt.phase == ledger.position.phase:
+        since_ns = max(ledger.position.since, ledger.progress)
+    return RankPosition(
+        attempt=attempt,
+        step=attempt.step,
+        phase=attempt.phase,
+        label=spans[-1].label if spans else OTHER,
+        start_mono_ns=spans[-1].start if spans else ledger.position.since,
+        self_ns=ledger.end.time - since_ns,
+        stacks=frozen_stacks(ledger),
+    )
 
 
-def sight_between(
-    member: RankAttempt, start: int, end: int, step: int | None
+def position_during(
+    attempt: RankAttempt, window: StallWindow, step: int | None
 ) -> RankPosition | None:
-    """The phase or unlabelled time that took most of that period, unless it was in steps."""
-    account = member.account
-    period = (start - member.shift, end - member.shift)
-    known = _spent.setdefault(account.timeline, {})
-    if period in known:
-        label = known[period]
-    else:
-        before, after = account.at(period[0]), account.at(period[1])
-        spent = {name: total - before.totals.get(name, 0) for name, total in after.totals.items()}
-        label = max(spent, key=lambda name: spent[name], default=None)
-        if (
-            label == STEP
-            or after.rows - before.rows > 2
-            or 2 * spent.get(label or "", 0) < end - start
-        ):
-            label = None
-        if period[1] < account.end.time:
-            known[period] = label
+    """Return the phase or unlabelled time that took most of a window, unless steps did."""
+    label = _main_label(attempt, window)
+    if label is None or label == STEP:
+        return None
+    return RankPosition(
+        attempt=attempt,
+        step=step,
+        phase=stall_rule.phase_name(label),
+        label=label,
+        start_mono_ns=window.start_ns - attempt.shift_ns,
+        self_ns=window.end_ns - window.start_ns,
+    )
+
+
+def late_position(attempt: RankAttempt, window: StallWindow) -> RankPosition | None:
+    """Return where a rank that came too late was during a window, unless it was taking steps."""
+    label = OTHER if attempt.start_ns > window.middle_ns else _main_label(attempt, window)
     if label is None:
         return None
-    return RankPosition(member, step, stall_rule.phase_name(label), label, period[0], end - start)
+    start_ns = window.start_ns - attempt.shift_ns
+    end_ns = window.end_ns - attempt.shift_ns
+    note = _stall_note(notes_of(attempt.ledger), start_ns, end_ns)
+    details = note.details if note else {}
+    stall = window.stalled.get(attempt)
+    return RankPosition(
+        attempt=attempt,
+        step=_step_at(attempt.ledger, (start_ns + end_ns) // 2, is_in_step=label == STEP),
+        phase=text_in(details, "phase") or stall_rule.phase_name(label),
+        label=label,
+        start_mono_ns=stall.suspect.start if stall else start_ns,
+        self_ns=end_ns - start_ns,
+        stacks=text_in(details, "stacks") or "",
+        is_late=True,
+    )
 
 
-def _last_phase(member: RankAttempt) -> str:
-    # An exception closes the blocks that it leaves, so the position no longer shows them.
-    return member.death.phase if member.death else member.account.position.phase
+def _main_label(attempt: RankAttempt, window: StallWindow) -> str | None:
+    """Return the label that took most of a window, or None if the rank went on taking steps."""
+    ledger = attempt.ledger
+    start_ns = window.start_ns - attempt.shift_ns
+    end_ns = window.end_ns - attempt.shift_ns
+    known = _main_labels.setdefault(ledger.timeline, {})
+    if (start_ns, end_ns) in known:
+        return known[start_ns, end_ns]
+    before = ledger.at(start_ns)
+    after = ledger.at(end_ns)
+    spent = {name: total - before.totals.get(name, 0) for name, total in after.totals.items()}
+    label = max(spent, key=lambda name: spent[name], default=None)
+    took_steps = after.rows - before.rows > _STEPS_AT_THE_EDGES
+    if took_steps or 2 * spent.get(label or "", 0) < end_ns - start_ns:
+        label = None
+    if end_ns < ledger.end.time:
+        known[start_ns, end_ns] = label
+    return label
 
 
-def _note_within(notes: Sequence[Note], start: int, end: int) -> Note | None:
-    return next((n for n in notes if n.event == "STALL" and start <= n.time <= end), None)
+def _step_at(ledger: AttemptLedger, mono_ns: int, *, is_in_step: bool) -> int | None:
+    """Return the last step that an attempt had started by that time."""
+    if ledger.progress <= mono_ns:
+        return ledger.position.step
+    begun = [steps for steps in ledger.state.stretches if steps.time <= mono_ns]
+    if not begun:
+        return None
+    finished = ledger.at(mono_ns).rows
+    if is_in_step and finished >= ledger.end.rows:
+        return ledger.position.step
+    index = finished if is_in_step else finished - 1
+    return ledger.timeline.numbering(begun[-1])(max(begun[-1].row, index))
 
 
-def _long_section(account: AttemptLedger, step: int, time: int, least: int) -> str | None:
-    stretches = account.state.stretches
-    index = bisect_right(stretches, time, key=lambda stretch: stretch.time) - 1
+def _stall_note(notes: Sequence[Note], start_ns: int, end_ns: int) -> Note | None:
+    stalls = (note for note in notes if note.event == "STALL")
+    return next((note for note in stalls if start_ns <= note.time <= end_ns), None)
+
+
+def _long_section(ledger: AttemptLedger, step: int, mono_ns: int, least_ns: int) -> str | None:
+    """Return the section that took at least that long in a finished step."""
+    ranges = ledger.state.stretches
+    index = bisect_right(ranges, mono_ns, key=lambda steps: steps.time) - 1
     if index < 0:
         return None
-    stretch = stretches[index]
-    end = stretches[index + 1].row if index + 1 < len(stretches) else account.end.rows
-    numbering = account.timeline.numbering(stretch)
-    row = stretch.row + bisect_left(range(stretch.row, end), step, key=numbering)
-    for name, pieces in account.timeline.parts().items():
-        if name.startswith(SECTION):
-            # A section that is reported late is in a later piece.
-            near = max(0, bisect_right(pieces, row, key=itemgetter(0)) - 2)
-            for base, (rows, lengths) in pieces[near : near + 3]:
-                if max(lengths) >= least and any(
-                    base + at == row and length >= least
-                    for at, length in zip(rows, lengths, strict=True)
-                ):
-                    return name.removeprefix(SECTION)
+    steps = ranges[index]
+    end = ranges[index + 1].row if index + 1 < len(ranges) else ledger.end.rows
+    numbering = ledger.timeline.numbering(steps)
+    row = steps.row + bisect_left(range(steps.row, end), step, key=numbering)
+    for name, pieces in ledger.timeline.parts().items():
+        if not name.startswith(SECTION):
+            continue
+        # A section that is reported late is in a later piece.
+        near = max(0, bisect_right(pieces, row, key=itemgetter(0)) - 2)
+        for base, (rows, lengths) in pieces[near : near + 3]:
+            if max(lengths) >= least_ns and any(
+                base + offset == row and length >= least_ns
+                for offset, length in zip(rows, lengths, strict=True)
+            ):
+                return name.removeprefix(SECTION)
     return None

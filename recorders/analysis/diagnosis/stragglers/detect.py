@@ -1,4 +1,4 @@
-"""Finds the ranks whose own time is longer than that of the others in their role."""
+"""Finds the ranks whose busy time is longer than that of the others in their role."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from recorders._text import duration, printable
-from recorders.analysis.diagnosis import ranks as lineup
+from recorders.analysis.diagnosis import phrases
+from recorders.analysis.diagnosis.evidence import Clue, Detection, RunView
 from recorders.analysis.diagnosis.ranks import RankAttempt
 from recorders.analysis.diagnosis.stragglers.outliers import Slow, glaring_rows, slow_rows
 from recorders.analysis.diagnosis.stragglers.step_table import (
@@ -19,22 +20,27 @@ from recorders.analysis.diagnosis.stragglers.step_table import (
     medians,
     tables,
 )
+from recorders.analysis.timeline.rollup import SECTION
 from recorders.analysis.timeline.state import STEP
-from recorders.analysis.timeline.timeline import SECTION
 from recorders.summary import Finding
 
 #: Fewer steps than the first say nothing about a job; fewer than the second, only what is glaring.
-LEAST_STEPS, _LEAST_COMPARED = 10, 20
+LEAST_STEPS = 10
+_LEAST_COMPARED = 20
 #: An excess matters from this share of what is compared, and from this many seconds.
-_SHARE, _SECONDS = 0.05, 0.001
-#: It must also be this share of the whole step: for all own time, and for a part of it.
-_OWN_OF_STEP, _PART_OF_STEP = 0.005, 0.02
+_SHARE = 0.05
+_SECONDS = 0.001
+#: It must also be this share of the whole step: for all busy time, and for a part of it.
+_BUSY_OF_STEP = 0.005
+_PART_OF_STEP = 0.02
 #: The leader is allowed more, for it logs.
 _LEADER = 1.3
 #: A stretch is sustained if it lasts this long or is this share of the attempt. It must also cost
 #: as much as one of the last two.
-_STRETCH_SECONDS, _STRETCH_SHARE = 10.0, 0.15
-_COST_SECONDS, _COST_SHARE = 60.0, 0.001
+_STRETCH_SECONDS = 10.0
+_STRETCH_SHARE = 0.15
+_COST_SECONDS = 60.0
+_COST_SHARE = 0.001
 #: What a glaring excess must cost, where the steps are too few for anything subtler.
 _GLARING_SECONDS = 2.0
 _PEERS = 16
@@ -42,39 +48,39 @@ _MOST_FINDINGS = 32
 _ADD = 'Put the wait for other ranks in `measurement.section("sync")`'
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Case:
     """One rank, or one host's ranks, in one attempt."""
 
-    member: RankAttempt
+    attempt: RankAttempt
     ranks: list[int]
     whole_host: bool | None
     phase: str
     steps: tuple[int, int]
     time: float
     excess: float
-    #: The excess as a share of its peers' own time, where that is known.
+    #: The excess as a share of its peers' busy time, where that is known.
     share: float | None
     seconds: float
 
 
-def find_stragglers(members: Sequence[RankAttempt]) -> tuple[list[Finding], list[str]]:
-    """The findings, and sentences on what could not be compared."""
-    roles = len({member.job.role for member in members}) > 1
+def find_stragglers(run: RunView) -> list[Detection]:
+    """Return the slow ranks and hosts, and warn of what could not be compared."""
     cases: defaultdict[tuple[object, ...], list[_Case]] = defaultdict(list)
     notes: dict[str, str] = {}
-    for table in tables(members, LEAST_STEPS):
-        notes[table.members[0].job.role] = _blind_spot(table)
+    for table in tables(run.attempts, LEAST_STEPS):
+        notes[table.attempts[0].job.role] = _blind_spot(table)
         for case in _cases(table) if len(table.steps) >= LEAST_STEPS else ():
-            job = case.member.job
+            job = case.attempt.job
             cases[job.role, job.host, None if case.whole_host else job.rank].append(case)
-    findings = sorted((_finding(c, roles=roles) for c in cases.values()), key=lambda f: -f.seconds)
-    sentences = list(dict.fromkeys(filter(None, notes.values())))
-    if len(findings) > _MOST_FINDINGS:
-        sentences.append(
-            f"Only the worst {_MOST_FINDINGS} of {len(findings)} stragglers are listed."
+    found = [_detection(own, roles=run.has_roles) for own in cases.values()]
+    found.sort(key=lambda detection: -detection.finding.seconds)
+    run.warnings.extend(dict.fromkeys(filter(None, notes.values())))
+    if len(found) > _MOST_FINDINGS:
+        run.warnings.append(
+            f"Only the worst {_MOST_FINDINGS} of {len(found)} stragglers are listed."
         )
-    return findings[:_MOST_FINDINGS], sentences
+    return found[:_MOST_FINDINGS]
 
 
 def _blind_spot(table: Table) -> str:
@@ -90,10 +96,10 @@ def _blind_spot(table: Table) -> str:
 
 def _cases(table: Table) -> Iterator[_Case]:
     found: dict[int, tuple[Slow, Floats]] = {}
-    leads = np.array([member.job.leader for member in table.members])
+    leads = np.array([attempt.job.leader for attempt in table.attempts])
     for names, values in table.series:
         whole = STEP in names
-        least = (_OWN_OF_STEP if whole else _PART_OF_STEP) * table.period
+        least = (_BUSY_OF_STEP if whole else _PART_OF_STEP) * table.period
         bar = max(_SECONDS, least, _SHARE * _typical(values))
         for slow in _slow(table, values, np.where(leads & whole, _LEADER * bar, bar)):
             before = found.get(slow.row)
@@ -104,20 +110,21 @@ def _cases(table: Table) -> Iterator[_Case]:
                 found[slow.row] = slow, values
     if not found:
         return
-    usual = [row for row in range(len(table.members)) if row not in found]
+    usual = [row for row in range(len(table.attempts)) if row not in found]
     usual = usual[:: max(1, len(usual) // _PEERS)] or list(found)
     peers = [table.parts(row) for row in usual]
     own = _typical(table.series[-1][1][usual]) if table.synced else 0
     by_host: defaultdict[str, list[int]] = defaultdict(list)
-    for row, member in enumerate(table.members):
-        by_host[member.job.host].append(row)
+    for row, attempt in enumerate(table.attempts):
+        by_host[attempt.job.host].append(row)
     told: set[int] = set()
     for slow, values in sorted(found.values(), key=lambda item: -_cost(table, item[0])):
         if slow.row in told:
             continue
-        member = table.members[slow.row]
-        rows, whole_host = by_host[member.job.host], None
-        if member.job.host and len(rows) > 1:
+        attempt = table.attempts[slow.row]
+        rows = by_host[attempt.job.host]
+        whole_host = None
+        if attempt.job.host and len(rows) > 1:
             window = values[:, slow.start : slow.end]
             beside = medians(window[rows] - medians(window[usual], 0), 1)
             whole_host = len(by_host) > 1 and bool(
@@ -128,15 +135,15 @@ def _cases(table: Table) -> Iterator[_Case]:
         rows = rows if whole_host else [slow.row]
         told.update(rows)
         yield _Case(
-            member,
-            [table.members[row].job.rank for row in rows],
-            whole_host,
-            _phase(table, slow, peers),
-            (int(table.steps[slow.start]), int(table.steps[slow.end - 1])),
-            float(table.times[slow.start]),
-            slow.excess,
-            slow.excess / own if own else None,
-            _cost(table, slow),
+            attempt=attempt,
+            ranks=[table.attempts[row].job.rank for row in rows],
+            whole_host=whole_host,
+            phase=_phase(table, slow, peers),
+            steps=(int(table.steps[slow.start]), int(table.steps[slow.end - 1])),
+            time=float(table.times[slow.start]),
+            excess=slow.excess,
+            share=slow.excess / own if own else None,
+            seconds=_cost(table, slow),
         )
 
 
@@ -163,7 +170,8 @@ def _cost(table: Table, slow: Slow) -> float:
 
 
 def _sustained(table: Table, slow: Slow) -> bool:
-    steps, every = _length(table, slow), int(table.counts[-1])
+    steps = _length(table, slow)
+    every = int(table.counts[-1])
     lasted = steps * table.period >= _STRETCH_SECONDS or steps >= _STRETCH_SHARE * every
     enough = min(_COST_SECONDS, _COST_SHARE * every * table.period)
     return lasted and _cost(table, slow) >= enough
@@ -171,7 +179,8 @@ def _sustained(table: Table, slow: Slow) -> bool:
 
 def _phase(table: Table, slow: Slow, peers: Sequence[dict[str, Floats]]) -> str:
     """The part that has most of the excess."""
-    own, columns = table.parts(slow.row), slice(slow.start, slow.end)
+    own = table.parts(slow.row)
+    columns = slice(slow.start, slow.end)
     none = np.zeros(len(table.steps))
 
     def excess(name: str) -> float:
@@ -181,29 +190,31 @@ def _phase(table: Table, slow: Slow, peers: Sequence[dict[str, Floats]]) -> str:
     return max((n for n in table.series[-1][0] if n in own), key=excess).removeprefix(SECTION)
 
 
-def _finding(cases: Sequence[_Case], *, roles: bool) -> Finding:
-    """A rank that is slow on the same host in several attempts has one finding."""
-    first, worst = cases[0], max(cases, key=lambda case: case.seconds)
-    job, seconds = worst.member.job, sum(case.seconds for case in cases)
+def _detection(cases: Sequence[_Case], *, roles: bool) -> Detection:
+    """Return one finding for a rank that is slow on the same host in one attempt or several."""
+    first = cases[0]
+    worst = max(cases, key=lambda case: case.seconds)
+    job = worst.attempt.job
+    seconds = sum(case.seconds for case in cases)
     steps = first.steps[0], cases[-1].steps[1]
     where = "its steps" if worst.phase == STEP else printable(worst.phase)
     by = f"{duration(worst.excess)} a step"
     by += "" if worst.share is None else f" ({worst.share:.0%} of own time)"
     when = f"steps {steps[0]}-{steps[1]}" + (f" of {len(cases)} attempts" if cases[1:] else "")
-    subject = lineup.subject([job], roles=roles)
+    subject = phrases.subject([job], roles=roles)
     if worst.whole_host:
-        names = lineup.name_ranks(((job.role, rank) for rank in worst.ranks), roles=roles)
+        names = phrases.name_ranks(((job.role, rank) for rank in worst.ranks), roles=roles)
         subject = f"The whole host {printable(job.host)} ({names})"
     message = f"{subject} is slow in {where} by {by} over {when}, which cost up to "
     message += f"{duration(seconds)}."
     if worst.whole_host is False:
         message += " The host as a whole is not slow."
     # Which of a host's ranks is the slowest changes from one reading to the next.
-    name = f"{job.role}/{job.host}" if worst.whole_host else first.member.id
-    return Finding(
-        "straggler",
-        f"straggler/{name}",
-        message,
+    name = f"{job.role}/{job.host}" if worst.whole_host else first.attempt.id
+    finding = Finding(
+        kind="straggler",
+        id=f"straggler/{name}",
+        message="",
         rank=job.rank,
         role=job.role,
         host=job.host or None,
@@ -218,4 +229,14 @@ def _finding(cases: Sequence[_Case], *, roles: bool) -> Finding:
             "whole_host": worst.whole_host,
             "ranks": worst.ranks,
         },
+    )
+    return Detection(
+        finding=finding,
+        describe=lambda _: message,
+        culprits=[worst.attempt],
+        clues=[
+            Clue(
+                f"Its median step took {duration(worst.excess)} longer than its peers' in {where}."
+            )
+        ],
     )

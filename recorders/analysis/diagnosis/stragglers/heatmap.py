@@ -1,4 +1,4 @@
-"""Own time by rank and time, small enough to draw."""
+"""Busy time by rank and time, small enough to draw."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recorders.analysis.diagnosis.ranks import line_up
+from recorders.analysis.diagnosis.ranks import RankKey, align_attempts
 from recorders.analysis.diagnosis.stragglers.detect import LEAST_STEPS
 from recorders.analysis.diagnosis.stragglers.step_table import Floats, Table, medians, tables
 from recorders.analysis.goodput.attempts import RankLedger
@@ -25,44 +25,59 @@ class HeatMap:
     #: For each column: about when it began, in epoch seconds, and its first and last step.
     times: list[float]
     steps: list[tuple[int, int]]
-    #: By row and column: own time over the role's median, or None where nothing is known. Where
+    #: By row and column: busy time over the role's median, or None where nothing is known. Where
     #: `sync` is not marked: one, plus how late the rank was as a share of the step.
     values: list[list[float | None]]
 
 
 def heat_map(
-    ranks: Mapping[tuple[str, int], RankLedger], max_rows: int = 256, max_columns: int = 200
+    ranks: Mapping[RankKey, RankLedger],
+    max_rows: int = 256,
+    max_columns: int = 200,
+    *,
+    leader: RankKey | None = None,
 ) -> HeatMap | None:
-    """`ranks` has the leader first. None with one rank, or with only step times."""
+    """Return the heat map, or None with one rank or with only step times.
+
+    Args:
+        ranks: Every rank's attempts.
+        max_rows: Beyond this many ranks, neighbours share a row.
+        max_columns: Beyond this many columns, each holds more steps.
+        leader: The rank whose clock is used. By default, the one whose job says that it leads.
+    """
     if len(ranks) < 2:
         return None
-    found = [t for t in tables(line_up(ranks, next(iter(ranks))), LEAST_STEPS) if t.series]
+    if leader is None:
+        leader = min(ranks, key=lambda key: (not _is_leader(ranks[key]), key))
+    found = [table for table in tables(align_attempts(ranks, leader), LEAST_STEPS) if table.series]
     if not found:
         return None
     # The first role's steps make the columns, and the other roles' fall into them by time.
     leading = [
-        table for table in found if table.members[0].job.role == found[0].members[0].job.role
+        table for table in found if table.attempts[0].job.role == found[0].attempts[0].job.role
     ]
     times = np.concatenate([table.times for table in leading])
     order = np.argsort(times, kind="stable")
-    times, steps = times[order], np.concatenate([table.steps for table in leading])[order]
+    times = times[order]
+    steps = np.concatenate([table.steps for table in leading])[order]
     count = max(1, min(max_columns, len(times) // _STEPS_IN_COLUMN))
     edges = np.linspace(0, len(times), count + 1).astype(int)
 
-    jobs = {member.key: member.job for table in found for member in table.members}
+    jobs = {attempt.key: attempt.job for table in found for attempt in table.attempts}
     roles = list(dict.fromkeys(role for role, _ in jobs))
     keys = sorted(jobs, key=lambda key: (roles.index(key[0]), key[1]))
     row_of = {key: row for row, key in enumerate(keys)}
     grid = np.full((len(keys), count), np.nan)
     for table in found:
-        rows = [row_of[member.key] for member in table.members]
+        rows = [row_of[attempt.key] for attempt in table.attempts]
         cuts = [0, *np.searchsorted(table.times, times[edges[1:-1]]), len(table.times)]
         for column, (start, end) in enumerate(itertools.pairwise(cuts)):
             if end > start:
                 grid[rows, column] = np.fmax(grid[rows, column], _relative(table, start, end))
 
     size = math.ceil(len(keys) / max(1, max_rows - len(roles) + 1))
-    labels, values = [], []
+    labels = []
+    values = []
     for role, group in itertools.groupby(keys, lambda key: key[0]):
         own = list(group)
         for chunk in (own[start : start + size] for start in range(0, len(own), size)):
@@ -73,6 +88,10 @@ def heat_map(
             values.append([round(float(v), 3) if math.isfinite(v) else None for v in slowest])
     spans = [(int(steps[start]), int(steps[end - 1])) for start, end in itertools.pairwise(edges)]
     return HeatMap(labels, [float(time) for time in times[edges[:-1]]], spans, values)
+
+
+def _is_leader(rank: RankLedger) -> bool:
+    return any(attempt.timeline.job.leader for attempt in rank.attempts)
 
 
 def _relative(table: Table, start: int, end: int) -> Floats:

@@ -23,10 +23,23 @@ LEAST_STRETCH = 30
 #: A stretch is picked for being slow, which flatters it, so it must clear the bar by more errors.
 _STRETCH_DOUBT = 3.0
 #: Where ranks differ for good, the bar rises to this many deviations, up to a limit.
-_SPREADS, _MOST_RAISED = 3.3, 1.5
+_SPREADS = 3.3
+_MOST_RAISED = 1.5
 _PEERS = 64
 #: An excess of this many bars, and twice the noise, needs only this many steps in a row.
-_GLARING_BARS, _GLARING_STEPS = 5, 16
+_GLARING_BARS = 5
+_GLARING_STEPS = 16
+
+# These turn a quantile into a standard deviation. They hold for normally distributed noise, and z
+# is that distribution's inverse cumulative function.
+#: z(0.75): the distance from the median to a quartile.
+_QUARTILE = 0.6745
+#: sqrt(2) * z(0.75): the median size of the difference of two values.
+_MEDIAN_DIFFERENCE = 0.954
+#: sqrt(2) * z(0.8): the size that 60% of such differences stay under.
+_DIFFERENCE_AT_60_PERCENT = 1.19
+#: sqrt(pi / 2) / z(0.75): a median's standard error, from the median absolute deviation.
+_MEDIAN_ERROR = 1.86
 
 
 @dataclass(frozen=True)
@@ -40,7 +53,7 @@ class Slow:
 
 
 def slow_rows(values: Floats, bars: Floats) -> list[Slow]:
-    """`bars` has, for each row, the least excess that matters."""
+    """Return the rows that are slow. `bars` has, for each row, the least excess that matters."""
     ranks, columns = values.shape
     bar = float(bars.min())
     residuals = values - medians(values, 0)
@@ -55,7 +68,7 @@ def slow_rows(values: Floats, bars: Floats) -> list[Slow]:
     error = deviation / math.sqrt(columns)
     persistent = levels > max(_quantile(ranks) * error, bar / 3)
     if ranks >= 16:
-        spread = math.sqrt(max(0.0, (float(np.quantile(levels, 0.25)) / 0.6745) ** 2 - error**2))
+        spread = math.sqrt(max(0.0, (float(np.quantile(levels, 0.25)) / _QUARTILE) ** 2 - error**2))
         bars = np.clip(_SPREADS * spread, bars, _MOST_RAISED * bars)
     windows = _best_windows(residuals, deviation, bar)
 
@@ -103,7 +116,7 @@ def glaring_rows(values: Floats, bars: Floats) -> list[Slow]:
 
 def _noise(residuals: Floats) -> float:
     """The deviation of one step, leaving out heavy tails."""
-    return float(np.quantile(np.abs(np.diff(residuals[:_PEERS])), 0.6)) / 1.19
+    return float(np.quantile(np.abs(np.diff(residuals[:_PEERS])), 0.6)) / _DIFFERENCE_AT_60_PERCENT
 
 
 def _quantile(tests: int) -> float:
@@ -133,27 +146,31 @@ def _long_run_deviation(residuals: Floats) -> float:
         count = residuals.shape[1] // size
         if count >= 6 and (count - 1) * (len(residuals) - 1) >= 40:
             changes = np.abs(np.diff(_blocks(residuals, size)))
-            found = max(found, float(np.median(changes)) / 0.954 * math.sqrt(size))
+            found = max(found, float(np.median(changes)) / _MEDIAN_DIFFERENCE * math.sqrt(size))
     return found
 
 
 def _best_windows(residuals: Floats, deviation: float, bar: float) -> dict[int, tuple[int, int]]:
     """For each row that stands out in a window, the columns of the one where it does so most."""
-    ranks, count = len(residuals), residuals.shape[1] // _BLOCK
+    ranks = len(residuals)
+    count = residuals.shape[1] // _BLOCK
     # The blocks end with the table, for the latest steps matter most to a running job.
     skipped = residuals.shape[1] - count * _BLOCK
     sums = np.zeros((ranks, count + 1))
     np.cumsum(_blocks(residuals[:, skipped:], _BLOCK), 1, out=sums[:, 1:])
-    best, found = np.full(ranks, _quantile(ranks * max(1, count))), {}
+    best = np.full(ranks, _quantile(ranks * max(1, count)))
+    found = {}
     size = 4
     while size <= count:
         ends = np.arange(count, size - 1, -max(1, size // 4))
         levels = _above_median((sums[:, ends] - sums[:, ends - size]) / size)
-        where, highest = levels.argmax(1), levels.max(1)
+        where = levels.argmax(1)
+        highest = levels.max(1)
         scores = highest * math.sqrt(size * _BLOCK) / deviation
         for row in np.flatnonzero((scores > best) & (highest > 0.8 * bar)):
             end = skipped + int(ends[where[row]]) * _BLOCK
-            best[row], found[int(row)] = scores[row], (end - size * _BLOCK, end)
+            best[row] = scores[row]
+            found[int(row)] = (end - size * _BLOCK, end)
         size += max(2, size // 2)
     return found
 
@@ -163,7 +180,8 @@ def _edges(excess: Floats, start: int, end: int) -> tuple[int, int]:
     for _ in range(2):
         sums = np.append(0.0, np.cumsum(excess - excess[start:end].mean() / 2, dtype=np.float64))
         middle = (start + end) // 2
-        start, end = int(sums[: middle + 1].argmin()), middle + 1 + int(sums[middle + 1 :].argmax())
+        start = int(sums[: middle + 1].argmin())
+        end = middle + 1 + int(sums[middle + 1 :].argmax())
     return start, end
 
 
@@ -172,7 +190,8 @@ def _differs(excess: Floats, start: int, end: int, deviation: float) -> bool:
     outside = np.append(excess[:start], excess[end:])
     if len(outside) < _BLOCK:
         return False
-    inside, rest = float(excess[start:end].mean()), float(outside.mean())
+    inside = float(excess[start:end].mean())
+    rest = float(outside.mean())
     error = deviation * math.sqrt(1 / len(outside) + 1 / (end - start))
     return rest < inside / 2 and inside - rest > 4 * error
 
@@ -185,7 +204,7 @@ def _confirm(
     if 2 * len(known) < end - start:
         return None
     typical = float(np.median(known))
-    error = 1.86 * float(np.median(np.abs(known - typical))) / math.sqrt(len(known))
+    error = _MEDIAN_ERROR * float(np.median(np.abs(known - typical))) / math.sqrt(len(known))
     if typical - doubt * error < bar or typical < 3 * error:
         return None
     # Frequent bad steps lift a noisy median too, so the bar must be passed without them.

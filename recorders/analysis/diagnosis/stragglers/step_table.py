@@ -13,25 +13,28 @@ from numpy.typing import NDArray
 
 from recorders.analysis.diagnosis.phrases import SYNC
 from recorders.analysis.diagnosis.ranks import RankAttempt
+from recorders.analysis.timeline.rollup import SECTION
 from recorders.analysis.timeline.state import STEP
-from recorders.analysis.timeline.timeline import SECTION
 
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.int64]
 
 LOADING = "data_loading"
 #: A longer run is sampled, so that a table stays within these.
-_CELLS, _COLUMNS = 8_000_000, 32_768
+_CELLS = 8_000_000
+_COLUMNS = 32_768
+#: Multiples of the golden ratio, less their whole part, are spread evenly and never repeat.
+_GOLDEN_FRACTION = 0.6180339887
 _SERIES = 4
 #: Sections with such names may hold a wait, though they are not called `sync`.
 _WAITS = re.compile(r"reduce|gather|scatter|broadcast|barrier|wait|comm|sync", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Table:
     """One attempt of one role. Times are seconds, and NaN where they are not known."""
 
-    members: list[RankAttempt]
+    attempts: list[RankAttempt]
     #: For each column: its place in the attempt, its step, and about when it began (epoch seconds).
     places: Integers
     steps: Integers
@@ -43,31 +46,32 @@ class Table:
     #: Whether waiting is marked, and whether places are step numbers rather than rows.
     synced: bool
     numbered: bool
-    #: Ranks by columns, with the parts that each adds up. With `sync`, the last is all own time.
+    #: Ranks by columns, with the parts that each adds up. With `sync`, the last is all busy time.
     #: Without it, each is the time from the step's start to the end of one more part: a rank that
     #: waits in a part comes out of it no later than the rank that it waited for.
     series: list[tuple[tuple[str, ...], Floats]]
 
     def parts(self, row: int) -> dict[str, Floats]:
         """One rank's time by part, in this table's columns."""
-        own = _Steps(self.members[row])
+        own = _Steps(self.attempts[row])
         return own.parts(own.find(self.places, self.numbered))
 
 
 class _Steps:
     """The finished steps of one attempt of one rank, less the first, which compiles."""
 
-    def __init__(self, member: RankAttempt) -> None:
-        account = member.account
-        self._timeline, self._base = account.timeline, account.start.rows
+    def __init__(self, attempt: RankAttempt) -> None:
+        ledger = attempt.ledger
+        self._timeline = ledger.timeline
+        self._base = ledger.start.rows
         self._first = max(self._base + 1, self._timeline.first_row)
-        self.rows = np.arange(self._first, max(self._first, account.end.rows))
+        self.rows = np.arange(self._first, max(self._first, ledger.end.rows))
         rows, steps = (np.frombuffer(a, np.int64) for a in self._timeline.jumps())
         self.steps: Integers = self.rows
         if len(rows):
             jump = np.maximum(np.searchsorted(rows, self.rows, "right") - 1, 0)
             self.steps = steps[jump] + self.rows - rows[jump]
-        self.rising = len(account.state.stretches) == 1 and bool((np.diff(self.steps) > 0).all())
+        self.rising = len(ledger.state.stretches) == 1 and bool((np.diff(self.steps) > 0).all())
 
     def places(self, numbered: bool) -> Integers:
         return self.steps if numbered else self.rows - self._base
@@ -83,7 +87,8 @@ class _Steps:
         count = len(self.rows)
         owns = np.frombuffer(self._timeline.owns(self._first, self._first + count), np.int64)
         found: dict[str, Floats] = {LOADING: np.zeros(count)}
-        timed, recorded = np.zeros(count, bool), self._timeline.parts()
+        timed = np.zeros(count, bool)
+        recorded = self._timeline.parts()
         for name, pieces in recorded.items():
             if name != LOADING and not name.startswith(SECTION):
                 continue
@@ -114,13 +119,13 @@ def medians(values: Floats, axis: int) -> Floats:
     return result
 
 
-def tables(members: Sequence[RankAttempt], least_steps: int) -> Iterator[Table]:
+def tables(attempts: Sequence[RankAttempt], least_steps: int) -> Iterator[Table]:
     """One for each attempt of each role in which several ranks took that many steps."""
     by_role: defaultdict[str, list[RankAttempt]] = defaultdict(list)
-    for member in members:
-        account = member.account
-        if account.end.rows - max(account.start.rows, account.timeline.first_row) > least_steps:
-            by_role[member.job.role].append(member)
+    for attempt in attempts:
+        ledger = attempt.ledger
+        if ledger.end.rows - max(ledger.start.rows, ledger.timeline.first_row) > least_steps:
+            by_role[attempt.job.role].append(attempt)
     for role in by_role.values():
         for group in _together(role):
             if len(group) > 1:
@@ -131,41 +136,41 @@ def _together(role: list[RankAttempt]) -> list[list[RankAttempt]]:
     """Groups the attempts that ran at the same time."""
     groups: list[dict[int, RankAttempt]] = []
     end = 0
-    for member in sorted(role, key=lambda member: member.start):
-        middle = (member.start + member.progress) // 2
-        if not groups or member.job.rank in groups[-1] or middle > end:
+    for attempt in sorted(role, key=lambda attempt: attempt.start_ns):
+        middle = (attempt.start_ns + attempt.progress_ns) // 2
+        if not groups or attempt.job.rank in groups[-1] or middle > end:
             groups.append({})
-        groups[-1][member.job.rank] = member
-        end = max(end, member.progress) if len(groups[-1]) > 1 else member.progress
+        groups[-1][attempt.job.rank] = attempt
+        end = max(end, attempt.progress_ns) if len(groups[-1]) > 1 else attempt.progress_ns
     return [[group[rank] for rank in sorted(group)] for group in groups]
 
 
-def _sums(members: Sequence[RankAttempt]) -> tuple[list[tuple[str, ...]], bool]:
+def _sums(attempts: Sequence[RankAttempt]) -> tuple[list[tuple[str, ...]], bool]:
     """What to add up for each series, and whether waiting is marked."""
-    states = [member.account.timeline.state for member in members]
+    states = [attempt.ledger.timeline.state for attempt in attempts]
     used = Counter(
         name for state in states for name, s in state.sections.items() if s.count or s.owns
     )
-    shared = [name for name, count in used.items() if 2 * count > len(members)]
-    loads = sum(LOADING in state.labels for state in states) * 2 > len(members)
+    shared = [name for name, count in used.items() if 2 * count > len(attempts)]
+    loads = sum(LOADING in state.labels for state in states) * 2 > len(attempts)
     sums: list[tuple[str, ...]] = [(LOADING,)] if loads else []
     if SYNC in shared:
         return [*sums, (LOADING, *(SECTION + name for name in used if name != SYNC), STEP)], True
     names: tuple[str, ...] = (LOADING,)
     for name in shared:
         # Of two ranks, the one that waits in DDP's backward pass would look like the slow one.
-        if _WAITS.search(name) or (len(members) == 2 and "backward" in name.lower()):
+        if _WAITS.search(name) or (len(attempts) == 2 and "backward" in name.lower()):
             break
         names += (SECTION + name,)
         sums.append(names)
     return sums[: _SERIES - 1] + sums[_SERIES - 1 :][-1:], False
 
 
-def _table(members: list[RankAttempt]) -> Table:
-    sums, synced = _sums(members)
-    numbered = all(_Steps(member).rising for member in members)
+def _table(attempts: list[RankAttempt]) -> Table:
+    sums, synced = _sums(attempts)
+    numbered = all(_Steps(attempt).rising for attempt in attempts)
     # One that `watch` has trimmed no further than the rest, and that got as far as most.
-    spans = sorted(members, key=lambda m: m.account.end.rows - m.account.timeline.first_row)
+    spans = sorted(attempts, key=lambda m: m.ledger.end.rows - m.ledger.timeline.first_row)
     model = spans[(len(spans) - 1) // 2]
     own = _Steps(model)
     parts = own.parts(np.arange(len(own.rows)))
@@ -173,17 +178,17 @@ def _table(members: list[RankAttempt]) -> Table:
     chosen = np.flatnonzero(~np.isnan(lengths))
     chosen = chosen if len(chosen) > 1 else np.arange(len(own.rows))
     period = float(np.nan_to_num(medians(lengths[chosen], 0)))
-    room = max(64, min(_COLUMNS, _CELLS // (len(members) * max(1, len(sums)))))
+    room = max(64, min(_COLUMNS, _CELLS // (len(attempts) * max(1, len(sums)))))
     if len(chosen) > room:
         # Unevenly spaced, so that the sample does not beat with what a loop does every n steps.
-        jitter = np.arange(room) * 0.6180339887 % 1
+        jitter = np.arange(room) * _GOLDEN_FRACTION % 1
         picks = ((np.arange(room) + jitter) * len(chosen) / room).astype(int)
         chosen = np.unique(chosen[[*picks, -1]])
     places = own.places(numbered)[chosen]
 
-    series = [(names, np.empty((len(members), len(places)), np.float32)) for names in sums]
-    for row, member in enumerate(members if series else ()):
-        steps = _Steps(member)
+    series = [(names, np.empty((len(attempts), len(places)), np.float32)) for names in sums]
+    for row, attempt in enumerate(attempts if series else ()):
+        steps = _Steps(attempt)
         found = steps.parts(steps.find(places, numbered))
         for names, values in series:
             values[row] = sum(found[name] for name in names if name in found)
@@ -192,16 +197,24 @@ def _table(members: list[RankAttempt]) -> Table:
     times = _times(model, own, np.nan_to_num(lengths, nan=period))[chosen]
     counts = np.append(0, np.append(chosen[1:], len(own.rows)))
     return Table(
-        members, places, own.steps[chosen], times, counts, period, synced, numbered, series
+        attempts=attempts,
+        places=places,
+        steps=own.steps[chosen],
+        times=times,
+        counts=counts,
+        period=period,
+        synced=synced,
+        numbered=numbered,
+        series=series,
     )
 
 
-def _times(member: RankAttempt, own: _Steps, lengths: Floats) -> Floats:
+def _times(attempt: RankAttempt, own: _Steps, lengths: Floats) -> Floats:
     """The steps are spread evenly over the time between them, which no column keeps."""
-    account = member.account
-    first = account.state.first_step_end or account.start
-    whole = (account.progress - first.time) / 1e9
-    kept = whole * len(own.rows) / max(1, account.end.rows - first.rows)
+    ledger = attempt.ledger
+    first = ledger.state.first_step_end or ledger.start
+    whole = (ledger.progress - first.time) / 1e9
+    kept = whole * len(own.rows) / max(1, ledger.end.rows - first.rows)
     done = np.cumsum(lengths) - lengths
-    result: Floats = member.progress / 1e9 - kept * (1 - done / (lengths.sum() or 1))
+    result: Floats = attempt.progress_ns / 1e9 - kept * (1 - done / (lengths.sum() or 1))
     return result

@@ -1,0 +1,1 @@
+"""Says why something went wrong, and what to do about it."""

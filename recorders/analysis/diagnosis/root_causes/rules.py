@@ -1,0 +1,223 @@
+"""The table that maps an error's text to a root cause.
+
+Rules are tried in order, and the first that matches decides, so a narrow rule stands before the
+wide one that it corrects. A pattern is searched in `Type: message`, without regard to case. The
+comment above a rule names the tools that print its words.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from recorders.analysis.diagnosis.evidence import Strength
+from recorders.summary.findings import RootCause
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Words in an error, and what they mean. The other fields are those of a `Clue`."""
+
+    root_cause: RootCause
+    #: Regular expressions, one of which must match.
+    patterns: tuple[str, ...]
+    strength: Strength
+    blames_host: bool
+    is_permanent: bool
+
+
+def _rule(
+    root_cause: RootCause,
+    *patterns: str,
+    strength: Strength = Strength.DIRECT,
+    blames_host: bool = False,
+    is_permanent: bool = False,
+) -> Rule:
+    return Rule(root_cause, patterns, strength, blames_host, is_permanent)
+
+
+RULES = (
+    # The CUDA runtime, NVML, the NVIDIA kernel driver and ROCm. These Xids ask for a GPU reset or a
+    # reboot in NVIDIA's catalogue.
+    _rule(
+        "gpu_hardware",
+        r"uncorrectable (ECC|NVLink)|ECC ?uncorrectable|NvlinkUncorrectable|uncontained ECC",
+        r"double.bit (ECC|error)|fallen off the bus|GPU.?is.?lost|GPU requires reset",
+        r"Xid (\([^)]*\): )?(48|62|64|74|79|95|109|110|119|120|140|143)\b|row.remap\w* fail",
+        r"unable to determine the device handle|Uncorrectable hardware error",
+        blames_host=True,
+    ),
+    # CUDA and ROCm. The GPU that reports these may be healthy, as when its NVLink peer was lost.
+    _rule(
+        "gpu_hardware",
+        r"invalid access of peer GPU memory|HW Exception by GPU|GPU Hang|Xid \S* ?94\b",
+        strength=Strength.LIKELY,
+    ),
+    # PyTorch's allocator, asked for a size that no program means, which is corrupt data.
+    _rule("unknown", r"allocate more than 1 ?EB", strength=Strength.FACT),
+    # NCCL, PyTorch's data loader and libshm. Shared memory is the host's memory.
+    _rule(
+        "host_out_of_memory",
+        r"insufficient shared memory|out of shared memory|creating shared memory segment",
+        r"unable to (write to file|mmap \d+ bytes from file|open shared memory object) </?torch_"
+        r"(?!.*too many open files)",
+        r"unable to allocate shared memory|(/dev/shm|nccl).{0,400}no space left",
+        r"DataLoader worker .{0,40}killed by signal: Bus error",
+    ),
+    # PyTorch's CPU allocator, NumPy, Arrow, C++, libc, Ray, Linux, Slurm and Kubernetes.
+    _rule(
+        "host_out_of_memory",
+        r"DefaultCPUAllocator|^(_?Array|Arrow)?MemoryError|std::bad_alloc(?!.{0,80}cuda)",
+        r"cannot allocate memory(?! in static TLS)|unable to allocate .{0,20} for an array",
+        r"running low on memory|killed due to memory pressure|low on resource: memory",
+        r"oom.?kill|out of memory: kill|cgroup out.of.memory|exceeded .{0,12}memory limit",
+    ),
+    # PyTorch, the CUDA runtime, NCCL, XLA and TensorFlow.
+    _rule(
+        "gpu_out_of_memory",
+        r"\b(CUDA|HIP|XPU|NPU|MPS backend|GPU)\b.{0,40}out.of.memory|CUDA_ERROR_OUT_OF_MEMORY",
+        r"^(torch\.(cuda\.)?)?OutOfMemoryError|cudaErrorMemoryAllocation|failed to CUDA calloc",
+        r"RESOURCE.?EXHAUSTED.{0,200}(memory|allocat|hbm)|OOM when allocating",
+        r"memory space hbm|Allocator \(GPU.{0,40}ran out of memory",
+    ),
+    # cuBLAS fails to allocate both when memory is short and after an earlier fault.
+    _rule("unknown", r"CUBLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)", strength=Strength.FACT),
+    # PyTorch's data loader, whose workers are most often killed for memory.
+    _rule(
+        "host_out_of_memory",
+        r"DataLoader worker .{0,40}killed by signal: Killed",
+        strength=Strength.LIKELY,
+    ),
+    # Slurm, Kubernetes and Ray.
+    _rule(
+        "host_lost", r"due to node failure|NODE_FAIL|NodeDiedError|node .{0,80}marked (as )?dead"
+    ),
+    # JAX's coordination service says "preempted" whatever happened to the peer.
+    _rule(
+        "peer_lost",
+        r"heartbeat timeout|stopped sending heartbeats|coordination.?service",
+        r"another task (died|in the job)|other tasks? (have|has) died",
+        strength=Strength.SYMPTOM,
+    ),
+    # Slurm, Kubernetes and the clouds' notices.
+    _rule(
+        "preempted",
+        r"due to (preemption|time limit|job requeue)|\bpreempted\b|preemption notice",
+        r"spot instance (interruption|termination)|maintenance event",
+    ),
+    # Python, the dynamic loader and the CUDA runtime: the software cannot run here.
+    _rule(
+        "environment",
+        r"^(ModuleNotFound|Import)Error|no module named|undefined symbol",
+        r"cannot open shared object file|GLIBC(XX)?_[\d.]+. not found|not compiled with CUDA",
+        r"no kernel image is available|PTX was compiled with an unsupported",
+        r"driver version is insufficient|driver on your system is too old",
+        is_permanent=True,
+    ),
+    # CUDA, NVML, cuDNN, JAX, compilers, libc and c10d: one host, or one start, may be at fault.
+    _rule(
+        "environment",
+        r"no NVIDIA driver|no CUDA GPUs are available|no CUDA-capable device|forward compatibility",
+        r"driver/library version mismatch|unsupported display driver|system not yet initialized",
+        r"CUDA(-capable)? .{0,20}busy or unavailable|CUDA driver initialization failed",
+        r"cuDNN version incompatib|CUDNN_STATUS_SUBLIBRARY|unable to initialize backend",
+        r"CUDA version .{0,60}(mismatch|does not match)|different CUDA (major )?versions",
+        r"CUDA_HOME|error building extension|ninja is required|(find|working) C(\+\+)? compiler",
+        r"address already in use|EADDRINUSE|too many open files|received 0 items of ancdata",
+        r"can't start new thread|numpy\.dtype size changed|in static TLS block",
+        r"no socket interface found|environment variable \w+ expected|NoCredentialsError",
+        r"DefaultCredentialsError|^PermissionError|permission denied|AccessDenied",
+        r"TPU is already in use",
+    ),
+    # libc, PyTorch's checkpoint files, safetensors and object stores.
+    _rule(
+        "storage",
+        r"no space left on device|disk quota exceeded|input/output error|stale (NFS )?file handle",
+        r"read-only file system|transport endpoint shutdown|not enough (free )?disk space",
+        r"^OSError.{0,20}transport endpoint is not connected|os error (5|28|122)\b",
+        r"PytorchStream(Writer|Reader) failed|unexpected pos \d+ vs|file write failed",
+        r"error while deserializing header|\bSlowDown\b|reduce your request rate",
+        r"when calling the \w*(Object|Part|Upload)\w* operation(?!: (not found|the specified key))",
+    ),
+    # NCCL's InfiniBand and socket transports, libfabric, UCX, libc and resolvers.
+    _rule(
+        "network",
+        r"NET/(IB|OFI).{0,200}(error|fail|completion)|IBV_WC_\w+_ERR|ibv_\w+ failed",
+        r"transport retry count|no route to host|network is (unreachable|down)",
+        r"name or service not known|failure in name resolution|NameResolutionError|gaierror",
+        r"socket(Start|Poll)Connect.{0,120}(timed out|failed)",
+    ),
+    # PyTorch's anomaly mode and clipping, DeepSpeed, Megatron, JAX, TensorFlow and users' checks.
+    _rule(
+        "numerical",
+        r"returned nan values|non-?finite|loss scale (already )?at minimum|minimum loss scale",
+        r"^FloatingPointError|invalid value \((nan|inf)\)|contains either .inf., .nan.",
+        r"\b(loss|grad\w*|logits?|norm|tensor)\b[^\n]{0,40}\b(nans?|inf|infinite|not finite)\b",
+        r"\b(nans?|inf)\b[^\n]{0,30}\b(loss|grad\w*|detected|encountered|values)\b",
+        r"found invalid values.{0,200}\bnan\b|not positive.definite|failed to converge",
+    ),
+    # Pillow, libjpeg, codecs, Arrow, TFRecord, archives and audio decoders.
+    _rule(
+        "data",
+        r"UnidentifiedImageError|cannot identify image|image file is truncated|broken data stream",
+        r"DecompressionBomb|corrupt(ed)? (JPEG|record)|truncated record|DataLossError",
+        r"ArrowInvalid|parquet magic bytes|DatasetGenerationError|error tokenizing data",
+        r"BadGzipFile|compressed file ended|unexpected end of data|moov atom not found",
+        r"invalid data found when processing input|LibsndfileError",
+    ),
+    # PyTorch's distributed checks, NCCL and gloo: the ranks do not run the same program.
+    _rule(
+        "user_code",
+        r"mismatch between collectives|expected to have finished reduction|marked as ready twice",
+        r"expected to mark a variable ready only once|DDP expects same model",
+        r"op\.preamble\.length <= op\.nbytes|invalid device ordinal|duplicate GPU detected",
+    ),
+    # NCCL, gloo and c10d, when another rank failed, hung or never came.
+    _rule(
+        "peer_lost",
+        r"collective operation timeout|WorkNCCL.{0,200}timing out|ncclRemoteError",
+        r"remote process exited|communicator was aborted|(closed|reset) by remote peer",
+        r"(gloo|nccl|c10d|tcpstore|barrier|rendezvous|DistStoreError|DistNetworkError).{0,300}"
+        r"(timed? ?out|(closed|reset) by peer|broken pipe|read error|connection (\w+ ){0,2}closed)",
+        r"connection closed by peer|waiting for clients|failed to pass monitoredBarrier",
+        r"Rendezvous(Timeout|Connection|Closed)Error|watchdog got stuck",
+        strength=Strength.SYMPTOM,
+    ),
+    # Python: the program cannot be compiled.
+    _rule("user_code", r"^(Syntax|Indentation|Tab)Error", is_permanent=True),
+    # PyTorch and JAX: shapes, types, devices, indices and autograd.
+    _rule(
+        "user_code",
+        r"shapes cannot be multiplied|shape '.{0,80}' is invalid|size mismatch|must match the size",
+        r"sizes of tensors must match|incompatible shapes|to be on the same device",
+        r"expected .{0,40}(scalar type|dtype)|must have the same dtype|should be the same",
+        r"modified by an inplace operation|backward through the graph a second",
+        r"does not require grad",
+        r"loading state_dict|device-side assert triggered|srcIndex < srcSelectDimSize",
+        r"index out of (range|bounds)|Tracer\w*Error|ConcretizationTypeError|to have \d+ channels",
+        r"re-initialize CUDA in forked|attempting to unscale FP16|can't pickle|not implemented for",
+        r"weights only load failed|unrecognized arguments|each tensor to be equal size",
+        strength=Strength.LIKELY,
+    ),
+    # HTTP clients and sockets.
+    _rule(
+        "network",
+        r"max retries exceeded|^(Read|Connect)Timeout|EndpointConnectionError|^SSLError",
+        r"IncompleteRead|ChunkedEncodingError|RemoteDisconnected",
+        strength=Strength.LIKELY,
+    ),
+    # Python's decoders.
+    _rule("data", r"^(UnicodeDecode|JSONDecode)Error", strength=Strength.LIKELY),
+    # Python's own exceptions for a mistake in a program.
+    _rule(
+        "user_code",
+        r"^(Key|Index|Type|Value|Attribute|Name|UnboundLocal|Assertion|ZeroDivision)Error",
+        r"^(NotImplemented|Recursion)Error",
+        strength=Strength.LIKELY,
+    ),
+)
+
+#: Advice that tools append to every error of a family. It says nothing about this one.
+BOILERPLATE = (
+    r"Compile with .TORCH_USE_CUDA_DSA. to enable device-side assertions\.?",
+    r"CUDA kernel errors might be asynchronously reported[^\n]*",
+)
