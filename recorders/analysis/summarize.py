@@ -62,6 +62,7 @@ def build_summary(
     since: int | None = None,
     until: int | None = None,
     rates: Mapping[str, float] | None = None,
+    exclude: Sequence[tuple[int, int]] = (),
     facts: SchedulerFacts | None = None,
     warnings: Sequence[str] = (),
 ) -> Summary:
@@ -76,6 +77,7 @@ def build_summary(
         since: The start of a window, in epoch nanoseconds.
         until: Its end.
         rates: These replace the recorded rates.
+        exclude: Intervals of epoch nanoseconds that count as no time at all.
         facts: What the scheduler knows. Only a reader of all journals gives it.
         warnings: The reader's own, which come first.
     """
@@ -84,7 +86,9 @@ def build_summary(
     diagnosis = diagnose(ranks, leader_key, facts)
     reasons = facts.end_reasons if facts else {}
     ledger = _job_ledger(ranks[leader_key], diagnosis.endings, reasons)
-    totals = breakdown.summarize(leader, ledger, since=since, until=until, rates=rates)
+    totals = breakdown.summarize(
+        leader, ledger, since=since, until=until, rates=rates, exclude=exclude
+    )
     findings = diagnosis.findings
     if since is not None or until is not None:
         findings = [finding for finding in findings if _is_within(finding, totals)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from datetime import datetime
 
@@ -24,6 +24,7 @@ from recorders.summary import Summary
 
 Location = str | os.PathLike[str]
 Moment = float | datetime | str | None
+Interval = tuple[Moment, Moment]
 _MAX_DAMAGE_WARNINGS = 20
 
 
@@ -81,7 +82,14 @@ class Run:
         """The leader's attempts."""
         return self.ranks[self.leader_key]
 
-    def summary(self, since: Moment = None, until: Moment = None, **rates: float | None) -> Summary:
+    def summary(
+        self,
+        since: Moment = None,
+        until: Moment = None,
+        *,
+        exclude: Iterable[Interval] = (),
+        **rates: float | None,
+    ) -> Summary:
         """Return the summary of what has been read. The arguments are those of `summarize`."""
         if unknown := rates.keys() - {item.name for item in fields(Rates)}:
             known = ", ".join(item.name for item in fields(Rates))
@@ -101,6 +109,7 @@ class Run:
             since=_nanoseconds("since", since),
             until=_nanoseconds("until", until),
             rates={name: _rate(name, value) for name, value in rates.items() if value is not None},
+            exclude=[_interval_ns(interval) for interval in exclude],
             facts=ask_scheduler(self.leader_ledger),
             warnings=warnings,
         )
@@ -134,6 +143,15 @@ def _nanoseconds(name: str, moment: Moment) -> int | None:
         ) from None
 
 
+def _interval_ns(interval: Interval) -> tuple[int, int]:
+    if isinstance(interval, tuple | list) and len(interval) == 2:
+        start_ns = _nanoseconds("exclude", interval[0])
+        end_ns = _nanoseconds("exclude", interval[1])
+        if start_ns is not None and end_ns is not None and start_ns <= end_ns:
+            return start_ns, end_ns
+    raise ConfigError(f"exclude holds {interval!r}. Give a list of (start, end) pairs of times.")
+
+
 def _rate(name: str, value: object) -> float:
     amount: float = convert(value, float, name, show=True)
     if not 0 <= amount < math.inf:
@@ -142,7 +160,12 @@ def _rate(name: str, value: object) -> float:
 
 
 def summarize(
-    run_dir: Location, since: Moment = None, until: Moment = None, **rates: float | None
+    run_dir: Location,
+    since: Moment = None,
+    until: Moment = None,
+    *,
+    exclude: Iterable[Interval] = (),
+    **rates: float | None,
 ) -> Summary:
     """Return the summary that `recorders report` shows, for a finished or a running job.
 
@@ -150,6 +173,7 @@ def summarize(
         run_dir: The run's directory, DIR/RUN, as a path or a URL.
         since: The start of a window: epoch seconds, a datetime or RFC 3339 text.
         until: The end of the window, in the same forms.
+        exclude: Pairs of a start and an end, such as a planned outage, that count as no time.
         **rates: Values such as `price_per_hour` or `tokens_per_step`, which replace those in the
             job's config.
 
@@ -157,7 +181,7 @@ def summarize(
         JournalError: The directory holds no journal, or cannot be read.
         ConfigError: An argument cannot be used.
     """
-    return Run(run_dir).refresh().summary(since, until, **rates)
+    return Run(run_dir).refresh().summary(since, until, exclude=exclude, **rates)
 
 
 def read_entries(run_dir: Location) -> Iterator[tuple[Job, Entry]]:

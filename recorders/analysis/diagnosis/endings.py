@@ -92,7 +92,10 @@ def _final_wait_ns(leader: RankAttempt, detection: Detection) -> int:
     if leader.phase == SYNC and ledger.position.phase != SYNC:
         # The exception closed the section. A phase before it was no part of the wait.
         idle_ns = min(idle_ns, next(reversed(leader.recent_lengths_ns(SYNC)), 0))
-    if detection.finding.kind == "hang" or leader.ended_by("timeout"):
+    is_hang = detection.finding.kind == "hang"
+    if is_hang and (leader.phase == SYNC or leader not in detection.culprits):
+        return idle_ns
+    if any(attempt.ended_by("timeout") for attempt in (detection.ended if is_hang else [leader])):
         return idle_ns
     # NCCL ends a wait that times out with SIGABRT, and Python sees no exception.
     signals = {attempt.exit_cause.signal for attempt in detection.ended if attempt.exit_cause}
