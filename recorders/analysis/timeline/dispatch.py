@@ -234,7 +234,7 @@ class RecordDispatcher:
         # The first evidence stands: an exception that follows SIGTERM is its consequence.
         if attempt.verdict:
             return
-        was_asked_to_stop = outcome[0] == "terminated" and details["signal"] in _STOP_SIGNALS
+        was_asked_to_stop = outcome[0] == "terminated" and str(details["signal"]) in _STOP_SIGNALS
         if attempt.end and was_asked_to_stop and not details.get("code"):
             return
         attempt.verdict, attempt.reason = outcome
