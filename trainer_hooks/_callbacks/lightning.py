@@ -8,27 +8,36 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import signal
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from recorders import Event, measurement
-from trainer_hooks._common.session import guarded
+from trainer_hooks._common.session import guarded, is_measuring, is_training
 from trainer_hooks._common.steps import record_values
 from trainer_hooks._torch.callback_base import Training, TrainingHook
+
+#: The temporary checkpoints of Lightning's finders, from which no job resumes.
+_FINDER_FILES = (".lr_find_", ".scale_batch_size_")
+
+
+def _package_names() -> list[str]:
+    """Returns the names of Lightning in use. Each of the two accepts only its own callbacks."""
+    imported = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+    if imported:
+        return imported
+    if importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec("lightning"):
+        return ["pytorch_lightning"]
+    return ["lightning.pytorch"]
+
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
 else:
-    # Lightning ships under two names, and each accepts only its own callbacks.
-    _names = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
-    if not _names:
-        _only_old = importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec(
-            "lightning"
-        )
-        _names = ["pytorch_lightning" if _only_old else "lightning.pytorch"]
-    _Callback = type("_Callback", tuple(importlib.import_module(n).Callback for n in _names), {})
+    _bases = tuple(importlib.import_module(name).Callback for name in _package_names())
+    _Callback = type("_Callback", _bases, {})
 
 
 class MeasurementCallback(TrainingHook, _Callback):
@@ -38,79 +47,86 @@ class MeasurementCallback(TrainingHook, _Callback):
     `fit()` raises `ConfigError` before it trains if they cannot be used.
     """
 
-    _values: _Values | None = None
+    _TRAIN_FUNCTIONS = ("_run",)
+    _SAVE_METHOD = "save_checkpoint"
+
+    _call: _FitCall | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_values": None}
+        return {**super().__getstate__(), "_call": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        self._end()
-        known = {"rank": trainer.global_rank, "world_size": trainer.world_size}
-        training = self._begin(
-            trainer.strategy.root_device, **known if trainer.world_size > 1 else {}
-        )
-        self._values = _Values()
-        self._wrap(trainer, training)
+        # `Tuner` calls `fit` only to run a finder. That alone is no job.
+        is_tuner = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+        if is_tuner and not is_measuring():
+            return
+        known = {}
+        if trainer.world_size > 1:
+            known = {"rank": trainer.global_rank, "world_size": trainer.world_size}
+        if training := self._begin(trainer, trainer.strategy.root_device, **known):
+            self._call = _FitCall(training)
+            self._watch_exceptions(training)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if training := self._training:
-            training.prepared((_steps_done(trainer) or 0) + 1, trainer.strategy.model)
+        if call := self._call_of(trainer):
+            call.training.end_preparation((_steps_done(trainer) or 0) + 1, trainer.strategy.model)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if training := self._training:
-            training.steps.begin()
-            if self._values is not None:
-                self._values.record_if_due(trainer, training.steps.number - 1)
+        if call := self._call_of(trainer):
+            call.training.steps.begin()
+            call.record_values_if_due()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if training := self._training:
-            training.counted(_steps_done(trainer) or 0)
+        if call := self._call_of(trainer):
+            call.finish_step()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if training := self._training:
-            training.steps.settle()
-        measurement.record(Event.START_EVALUATION)
+        self._record_evaluation(trainer, Event.START_EVALUATION)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        measurement.record(Event.END_EVALUATION)
-        if not trainer.sanity_checking:
-            self.on_train_end(trainer, pl_module)
+        self._record_evaluation(trainer, Event.END_EVALUATION)
+        if not trainer.sanity_checking and (call := self._call_of(trainer)):
+            call.record_values()
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        measurement.record(Event.START_EVALUATION)
+        self._record_evaluation(trainer, Event.START_EVALUATION)
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
-        measurement.record(Event.END_EVALUATION)
+        self._record_evaluation(trainer, Event.END_EVALUATION)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._training is not None and self._values is not None:
-            self._values.record(trainer, self._training.steps.number - 1)
+        if call := self._call_of(trainer):
+            call.record_values()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
+        if stage == "fit" and self._call_of(trainer):
             self._end()
 
+    def _call_of(self, trainer: Any) -> _FitCall | None:
+        return self._call if self._training_of(trainer) else None
+
+    def _end(self, error: BaseException | None = None) -> None:
+        self._call = None
+        super()._end(error)
+
+    def _record_evaluation(self, trainer: Any, event: Event) -> None:
+        if training := self._training_of(trainer):
+            training.steps.settle()
+            measurement.record(event)
+        elif is_measuring() and not is_training():
+            measurement.record(event)
+
     @guarded
-    def _wrap(self, trainer: Any, training: Training) -> None:
-        patches = training.patches
-
-        def save(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            # Another callback may save before this one hears that the batch is over.
-            training.counted(_steps_done(trainer) or 0)
-            return training.phase("checkpoint_save", method, *args, **kwargs)
-
-        def restore_state(method: Callable[..., Any], /) -> Any:
-            return method() if trainer.ckpt_path is None else training.restoring(method)
-
+    def _watch_exceptions(self, training: Training) -> None:
         def end(error: BaseException) -> None:
             # Lightning turns SIGTERM into a `SystemExit` that has the code for success.
             if type(error).__name__ == "SIGTERMException":
                 measurement.record_signal(signal.SIGTERM)
             self._end(error)
 
-        def interrupted(method: Callable[..., Any], exception: BaseException) -> Any:
+        def on_exception(method: Callable[..., Any], exception: BaseException) -> Any:
             # This comes after every callback's `on_exception`, one of which may save.
             end(exception)
             return method(exception)
@@ -122,18 +138,11 @@ class MeasurementCallback(TrainingHook, _Callback):
                 end(error)
                 raise
 
-        patches.add(trainer.strategy, "on_exception", interrupted)
+        trainer = training.trainer
+        training.patches.add(trainer.strategy, "on_exception", on_exception)
         if hasattr(trainer.strategy.launcher, "_start_method"):
             # Under ddp_spawn and ddp_fork, only the parent is told of an exception.
-            patches.add(trainer, "_run_stage", run_in_child)
-        patches.add(trainer, "save_checkpoint", save)
-        waits, epoch = _Waits(training), trainer.fit_loop.epoch_loop
-        patches.add(epoch, "on_run_start", waits.around_new_epoch)
-        patches.add(epoch, "_on_before_fetch", waits.before_batch)
-        patches.add(epoch, "_on_after_fetch", waits.after_batch)
-        connector = trainer._checkpoint_connector
-        patches.add(connector, "_restore_modules_and_callbacks", training.restoring)
-        patches.add(connector, "restore_training_state", restore_state)
+            training.patches.add(trainer, "_run_stage", run_in_child)
 
 
 @guarded
@@ -144,53 +153,100 @@ def _steps_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
 
-class _Waits:
-    """Times the training loader where Lightning's own profilers do."""
+class _FitCall:
+    """Follows the trainer through one call of `fit`."""
 
     def __init__(self, training: Training) -> None:
-        self._training = training
-        self._in_new_epoch = False
+        self.training = training
+        self._trainer = training.trainer
+        #: True while an epoch starts or a finder runs. Fetches are then part of that.
+        self._ignores_fetches = False
+        self._in_fit_loop = False
+        self._logged: dict[str, Any] = {}
+        self._logged_step: int | None = None
+        self._wrap_methods()
 
-    def around_new_epoch(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """This starts the loader's workers, and may fetch a batch ahead."""
-        if self._training.preparing:
+    def finish_step(self) -> None:
+        self.training.finish_step(_steps_done(self._trainer) or 0)
+
+    def record_values_if_due(self) -> None:
+        every = self._trainer.log_every_n_steps
+        step = self.training.steps.number - 1
+        if every and step % every == 0 and step != self._logged_step:
+            self.record_values()
+
+    @guarded
+    def record_values(self) -> None:
+        """Passes on the values that `self.log` has been given since the last time."""
+        # The public `callback_metrics` computes them anew, which can wait for a device or a rank.
+        latest = dict(self._trainer._logger_connector._callback_metrics)
+        new = {name: value for name, value in latest.items() if self._logged.get(name) is not value}
+        self._logged = latest
+        self._logged_step = self.training.steps.number - 1
+        record_values(self._logged_step, new)
+
+    @guarded
+    def _wrap_methods(self) -> None:
+        trainer = self._trainer
+        patches = self.training.patches
+        patches.add(trainer, "save_checkpoint", self._save)
+        patches.add(trainer.fit_loop, "run", self._run_fit_loop)
+        # These are where Lightning's own profilers time the loader.
+        epoch_loop = trainer.fit_loop.epoch_loop
+        patches.add(epoch_loop, "on_run_start", self._start_epoch)
+        patches.add(epoch_loop, "_on_before_fetch", self._before_fetch)
+        patches.add(epoch_loop, "_on_after_fetch", self._after_fetch)
+        connector = trainer._checkpoint_connector
+        patches.add(connector, "_restore_modules_and_callbacks", self.training.time_restore)
+        patches.add(connector, "restore_training_state", self._restore_state)
+
+    def _save(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Another callback may save before this one hears that the batch is over.
+        self.finish_step()
+        is_finder = bool(args) and os.path.basename(str(args[0])).startswith(_FINDER_FILES)
+        name = "tuning" if is_finder else "checkpoint_save"
+        return self.training.time_phase(name, method, *args, **kwargs)
+
+    def _restore_state(self, method: Callable[..., Any], /) -> Any:
+        if self._trainer.ckpt_path is None or self._in_fit_loop:
+            return method()
+        return self.training.time_restore(method)
+
+    def _run_fit_loop(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the loop for training or, before or inside that, for a finder."""
+        callbacks = self._trainer.callbacks
+        if any(isinstance(callback, MeasurementCallback) for callback in callbacks):
+            self._in_fit_loop = True
+            return run(*args, **kwargs)
+        # A finder takes the callbacks away, trains for a while, and then undoes its steps.
+        self._ignores_fetches = True
+        try:
+            return self.training.time_phase("tuning", run, *args, **kwargs)
+        finally:
+            self._ignores_fetches = False
+
+    def _start_epoch(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Times the start of the loader's workers, which may also fetch a batch ahead."""
+        if self._ignores_fetches:
             return method(*args, **kwargs)
-        self._training.steps.fetching()
-        self._in_new_epoch = True
+        self.training.steps.fetching()
+        self._ignores_fetches = True
         try:
             return method(*args, **kwargs)
         finally:
-            self._in_new_epoch = False
-            self._training.steps.fetched(begin=False)
+            self._ignores_fetches = False
+            self.training.steps.fetched(begin=False)
 
-    def before_batch(self, method: Callable[[], None]) -> None:
+    def _before_fetch(self, method: Callable[[], None]) -> None:
         method()
-        # The learning-rate and batch-size finders train during preparation, without callbacks.
-        if not (self._in_new_epoch or self._training.preparing):
-            self._training.steps.fetching()
+        if self._times_fetches():
+            self.training.steps.fetching()
 
-    def after_batch(self, method: Callable[[], None]) -> None:
-        if not (self._in_new_epoch or self._training.preparing):
-            # It is called from a `finally`, so also when the loader has run out or raised.
-            self._training.steps.fetched(begin=sys.exc_info()[1] is None)
+    def _after_fetch(self, method: Callable[[], None]) -> None:
+        if self._times_fetches():
+            # It is also called when the loader has run out or raised, from a `finally`.
+            self.training.steps.fetched(begin=sys.exc_info()[1] is None)
         method()
 
-
-class _Values:
-    """Passes on what `self.log` was given, as often as the trainer logs."""
-
-    def __init__(self) -> None:
-        self._sent: dict[str, Any] = {}
-        self._step: int | None = None
-
-    def record_if_due(self, trainer: Any, step: int) -> None:
-        every = trainer.log_every_n_steps
-        if every and step % every == 0 and step != self._step:
-            self.record(trainer, step)
-
-    @guarded
-    def record(self, trainer: Any, step: int) -> None:
-        # The public `callback_metrics` computes them anew, which can wait for a device or a rank.
-        latest = dict(trainer._logger_connector._callback_metrics)
-        record_values(step, {k: v for k, v in latest.items() if self._sent.get(k) is not v})
-        self._sent, self._step = latest, step
+    def _times_fetches(self) -> bool:
+        return not (self._ignores_fetches or self.training.preparing)

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 
+import torch
 from transformers import Trainer, TrainingArguments
 
 from tests.trainer_hooks import harness
@@ -29,6 +30,18 @@ def trainer(callbacks, model=None, data=None, held_out=None, kind=Trainer, **arg
         eval_dataset=held_out or tiny_torch.Data(2),
         callbacks=callbacks,
     )
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """Has no length, so a resumed trainer must read what it skips."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __iter__(self):
+        while True:
+            time.sleep(self.seconds)
+            yield {"x": torch.ones(4), "labels": torch.ones(())}
 
 
 class Slow(Trainer):
@@ -73,6 +86,25 @@ def delays():
         save_steps=4,
         logging_steps=2,
     ).train(resume_from_checkpoint=os.path.exists("out/checkpoint-4"))
+
+
+def features():
+    """What depends on the trainer's version, each as a run of its own."""
+    data = tiny_torch.Data(10, "data_loading", 0.1)
+    saving = {"save_strategy": "steps", "save_steps": 4}
+    evaluating = {"eval_strategy": "steps", "eval_steps": 3}
+    trainer(
+        [MeasurementCallback(run="transformers")],
+        data=data,
+        gradient_accumulation_steps=2,
+        **saving,
+        **evaluating,
+    ).train()
+    for dispatch in (True, False):
+        options = {"accelerator_config": {"dispatch_batches": dispatch}, "output_dir": "stream"}
+        trainer([], data=Stream(0), max_steps=10, save_strategy="steps", **options).train()
+        callback = MeasurementCallback(run=f"skipping-{dispatch}")
+        trainer([callback], data=Stream(0.05), max_steps=12, **options).train(True)
 
 
 def workers():
