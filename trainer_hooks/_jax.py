@@ -12,22 +12,25 @@ from contextlib import suppress
 from typing import Any
 
 from recorders import RecordersError
-from trainer_hooks._common.deferred_events import Done, Mark, Timeline
-from trainer_hooks._common.session import Session
+from trainer_hooks._common.device_clock import Done, PolledClock
+from trainer_hooks._common.event_queue import EventQueue, PendingEvent
+from trainer_hooks._common.session import Session, guarded
+from trainer_hooks._common.steps import StepTracker
 
 _COMPILER_EVENTS = "/jax/core/compile/"
 _WATCHED_ARRAYS = 8
 
 
 class JaxJob:
-    """A session and its timeline, started as soon as JAX can be asked for the rank.
+    """A session and its step tracker, started as soon as JAX can be asked for the rank.
 
     Asking starts JAX's backend, after which `jax.distributed.initialize` fails. Events from before
     the start keep their times. A copy keeps only the session's arguments.
     """
 
     def __init__(self, session: Session) -> None:
-        self.timeline = Timeline(held=True)
+        self.steps = StepTracker(PolledClock(), held=True)
+        self.events = self.steps.events
         self.ended = False
         self._started = False
         self._session = session
@@ -37,13 +40,13 @@ class JaxJob:
         return JaxJob, (self._session,)
 
     def successor(self) -> JaxJob:
-        """A job with the same arguments, to follow this one."""
+        """Returns a job with the same arguments, to follow this one."""
         return JaxJob(self._session)
 
     def prepare(self) -> None:
         """Listens to the compiler, and starts if that does not start the backend."""
         if not self._started:
-            watch_compiler(self.timeline, self._start_quietly)
+            watch_compiler(self.events, self._start_quietly)
             if backend_is_up():
                 self.start()
 
@@ -54,15 +57,15 @@ class JaxJob:
         known = {}
         if ask_jax:
             if not backend_is_up():
-                with self.timeline.phase("accelerator_init"):
+                with self.events.phase("accelerator_init"):
                     _jax().devices()
             known = placement()
         self._session.start(self._begin_ns, **known)
         self._started = True
-        watch_compiler(self.timeline)
-        self.timeline.release()
+        watch_compiler(self.events)
+        self.steps.release()
         # Registered after the measurement's own handler, so it runs before it.
-        atexit.register(self.timeline.finish)
+        atexit.register(self.steps.close)
 
     def end(self, error: BaseException | None = None) -> None:
         """Records the outcome. Later calls, such as a manager's `close`, start nothing."""
@@ -70,12 +73,13 @@ class JaxJob:
             with suppress(RecordersError):  # The error in hand is the one to report.
                 self.start(ask_jax=backend_is_up())
         if self._started:
-            atexit.unregister(self.timeline.finish)
-            self.timeline.finish(error)
+            atexit.unregister(self.steps.close)
+            self.steps.close(error)
             self._session.end(error)
-        unwatch_compiler(self.timeline)
-        self._started = self.ended = True
-        self.timeline.release()
+        unwatch_compiler(self.events)
+        self._started = True
+        self.ended = True
+        self.steps.release()
 
     def _start_quietly(self) -> None:
         if backend_is_up():
@@ -97,7 +101,7 @@ def backend_is_up() -> bool:
 
 
 def placement() -> dict[str, int]:
-    """What JAX knows of this process, as keys of `initialize`. Starts the backend."""
+    """Returns what JAX knows of this process, as keys of `initialize`. Starts the backend."""
     jax = _jax()
     known: dict[str, int] = {}
     # One process says nothing: the launcher may know of others that JAX does not.
@@ -141,22 +145,22 @@ def _all_ready(arrays: list[Any]) -> bool:
 class _Compiling(threading.local):
     #: Tracing one function traces those it calls; only the outermost is recorded.
     depth = 0
-    span: tuple[Timeline, Mark] | None = None
+    span: tuple[EventQueue, PendingEvent] | None = None
 
 
 _compiling = _Compiling()
 #: The last one gets the compiler's events, and its function is called before each.
-_watchers: dict[Timeline, Callable[[], None] | None] = {}
+_watchers: dict[EventQueue, Callable[[], None] | None] = {}
 
 
-def watch_compiler(timeline: Timeline, notify: Callable[[], None] | None = None) -> None:
+def watch_compiler(events: EventQueue, notify: Callable[[], None] | None = None) -> None:
     """Records tracing, lowering and compiling as `compilation`, until `unwatch_compiler`."""
     _listen()
-    _watchers[timeline] = notify
+    _watchers[events] = notify
 
 
-def unwatch_compiler(timeline: Timeline) -> None:
-    _watchers.pop(timeline, None)
+def unwatch_compiler(events: EventQueue) -> None:
+    _watchers.pop(events, None)
 
 
 @functools.cache
@@ -168,19 +172,25 @@ def _listen() -> None:
         monitoring.register_event_duration_secs_listener(_on_end)
 
 
+@guarded
 def _on_start(event: str, value: float, **_: str | int) -> None:
-    if event.startswith(_COMPILER_EVENTS):
-        _compiling.depth += 1
-        if _compiling.depth == 1:
-            for timeline, notify in list(_watchers.items())[-1:]:
-                if notify is not None:
-                    notify()
-                _compiling.span = timeline, timeline.start("compilation")
+    if not event.startswith(_COMPILER_EVENTS):
+        return
+    _compiling.depth += 1
+    watchers = list(_watchers.items())
+    if _compiling.depth == 1 and watchers:
+        events, notify = watchers[-1]
+        if notify is not None:
+            notify()
+        _compiling.span = (events, events.start("compilation"))
 
 
+@guarded
 def _on_end(event: str, duration_secs: float, **_: str | int) -> None:
-    if event.startswith(_COMPILER_EVENTS) and _compiling.depth:
-        _compiling.depth -= 1
-        if not _compiling.depth and _compiling.span is not None:
-            (timeline, start), _compiling.span = _compiling.span, None
-            timeline.end(start)
+    if not (event.startswith(_COMPILER_EVENTS) and _compiling.depth):
+        return
+    _compiling.depth -= 1
+    if not _compiling.depth and _compiling.span is not None:
+        events, start = _compiling.span
+        _compiling.span = None
+        events.end(start)

@@ -8,6 +8,8 @@ Importing this module registers it, which is how AXLearn's `module:name` form wo
 from __future__ import annotations
 
 import functools
+import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +19,7 @@ from typing import Any
 import axlearn.common.measurement as theirs  # type: ignore[import-not-found]
 
 from recorders import ConfigError, Event
-from trainer_hooks._common.deferred_events import Mark
+from trainer_hooks._common.event_queue import PendingEvent
 from trainer_hooks._common.patches import Patches
 from trainer_hooks._common.session import Session, guarded
 from trainer_hooks._jax import JaxJob, Outputs
@@ -31,13 +33,23 @@ _CUSTOM_PHASES = {
 }
 #: How many frames may lie between the trainer's code and this module's.
 _NEARBY_FRAMES = 16
+#: Keys of AXLearn's own goodput recorder, and ours for the same setting.
+_GOODPUT_KEYS = {
+    "name": "run",
+    "upload_interval": "interval_seconds",
+    "rolling_window_size": "window_seconds",
+}
+_INIT = "accelerator_init"
+_PREPARATION = "training_preparation"
+_log = logging.getLogger("recorders")
 
 
 @theirs.register_recorder("recorders")
 class Bridge(theirs.Recorder):  # type: ignore[misc]
     """Each `--recorder_spec=KEY=VALUE` is a key of `measurement.initialize`.
 
-    Also: `name` for `run`, `config` for a file, `metadata.KEY`, and `RECORDER.OPTION`.
+    It also takes `config` for a file, `metadata.KEY`, `RECORDER.OPTION`, and the keys of
+    AXLearn's own goodput recorder.
     AXLearn creates it before JAX knows the rank, so the measurement starts, and bad values raise
     `ConfigError`, when the trainer is about to be built.
     """
@@ -47,9 +59,10 @@ class Bridge(theirs.Recorder):  # type: ignore[misc]
         self._job = job or JaxJob(Session())
         self._patches = Patches()
         self._outputs = Outputs()
-        self._open: dict[str, Mark] = {}
-        self._step: int | None = None
+        self._open: dict[str, PendingEvent] = {}
         self._error: BaseException | None = None
+        # AXLearn creates its recorder first, and then connects the hosts.
+        self._start_phase(_INIT)
 
     @classmethod
     def from_flags(cls, fv: Any) -> Bridge:
@@ -79,6 +92,7 @@ class Bridge(theirs.Recorder):  # type: ignore[misc]
         if event.name == "START_JOB":
             if self._job.ended:
                 self._job = self._job.successor()
+                self._start_phase(_INIT)
             self._job.prepare()
         elif event.name == "END_JOB":
             self._end_job(self._error)
@@ -88,7 +102,7 @@ class Bridge(theirs.Recorder):  # type: ignore[misc]
 
     @contextmanager
     def record_event(self, event: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        """AXLearn's newer form, a block for each of its `EventType`s."""
+        """Records AXLearn's newer form, a block for each of its `EventType`s."""
         self.record(Event[f"START_{event.name}"], *args, **kwargs)
         try:
             yield
@@ -103,42 +117,59 @@ class Bridge(theirs.Recorder):  # type: ignore[misc]
     def _end_job(self, error: BaseException | None) -> None:
         self._patches.undo()
         self._open.clear()
-        self._step = self._error = None
+        self._error = None
         self._job.end(error)
 
     @guarded
     def _translate(self, event: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        timeline = self._job.timeline
         if event == "START_STEP":
-            self._step = args[0] if args else kwargs["step"]
-            timeline.record(Event.START_STEP, self._step)
+            self._start_step(args[0] if args else kwargs["step"])
             return
         edge, _, phase = event.lower().partition("_")
         if phase == "custom_badput_event":
             label = kwargs.get("custom_badput_event_type") or (args[0] if args else "unnamed")
             phase = _CUSTOM_PHASES.get(label, label)
         if edge == "end":
-            if (start := self._open.pop(phase, None)) is not None:
-                timeline.end(start)
+            self._end_phase(phase)
+            if phase == _INIT:  # The trainer is being built, so the next moment is preparation.
+                self._start_phase(_PREPARATION)
             return
-        if phase == "training_preparation":
+        if phase == _INIT:
+            self._end_phase(_PREPARATION)
+        elif phase == _PREPARATION:
+            self._end_phase(_INIT)
             self._watch_checkpoints()
         elif phase == "evaluation":
-            self._end_step()
-        # EVAL is recorded every step, whether or not an evaluation is due.
-        self._open[phase] = timeline.start(phase, doubtful=phase == "evaluation")
+            self._finish_step()
+        self._start_phase(phase)
 
-    def _end_step(self) -> None:
+    def _start_phase(self, phase: str) -> None:
+        if phase not in self._open:
+            # EVAL is recorded every step, whether or not an evaluation is due.
+            self._open[phase] = self._job.events.start(phase, doubtful=phase == "evaluation")
+
+    def _end_phase(self, phase: str) -> None:
+        if (start := self._open.pop(phase, None)) is not None:
+            self._job.events.end(start)
+
+    def _start_step(self, step: int) -> None:
+        self._end_phase(_INIT)
+        self._end_phase(_PREPARATION)
+        steps = self._job.steps
+        steps.finish()  # If its loss was not found, the step before lasts until now.
+        steps.renumber(step)
+        steps.begin()
+
+    def _finish_step(self) -> None:
         """Ends the step when its loss is ready. No event carries it, but the caller holds it."""
         frame = _trainer_frame("_run_step")
         outputs = frame.f_locals.get("outputs") if frame is not None else None
-        if self._step is not None and isinstance(outputs, dict) and "loss" in outputs:
+        if self._job.steps.open and isinstance(outputs, dict) and "loss" in outputs:
             values = {"loss": outputs["loss"]}
-            self._job.timeline.end_steps(self._step, self._outputs.done(values), values)
-            self._step = None
+            self._job.steps.finish(self._outputs.done(values), values)
 
     def _watch_checkpoints(self) -> None:
-        """No event marks a save or a restore, so the trainer's own methods are timed."""
+        """Times the trainer's own methods, since no event marks a save or a restore."""
         self._patches.undo()
         if (frame := _trainer_frame("_prepare_training")) is None:
             return
@@ -152,7 +183,7 @@ class Bridge(theirs.Recorder):  # type: ignore[misc]
     def _timed(
         self, phase: str, doubtful: bool, method: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        with self._job.timeline.phase(phase, doubtful=doubtful):
+        with self._job.events.phase(phase, doubtful=doubtful):
             return method(*args, **kwargs)
 
 
@@ -183,5 +214,26 @@ def _parse(spec: Iterable[str]) -> dict[str, Any]:
         elif dot:
             keys.setdefault("recorder_spec", []).append(f"{key}={value}")
         else:
-            keys["run" if key == "name" else key] = value
+            keys[_GOODPUT_KEYS.get(key, key)] = value
+    keys.pop("jax_backend", None)  # JAX is asked instead.
+    if upload_dir := keys.pop("upload_dir", None):
+        _add_tensorboard(keys, upload_dir)
     return keys
+
+
+def _add_tensorboard(keys: dict[str, Any], directory: str) -> None:
+    """Selects the recorder that writes TensorBoard files into AXLearn's `upload_dir`."""
+    if "://" in directory:
+        _log.warning(
+            "upload_dir is a URL, and TensorBoard files are written only to a local or mounted"
+            " directory, so it is not used. Add --recorder_spec=dir=URL to keep the run in a"
+            " bucket, and --recorder_spec=recorder_type=gcp:gcp for Cloud Monitoring."
+        )
+        return
+    keys["recorder_spec"] = [f"tensorboard.logdir={directory}", *keys.get("recorder_spec", ())]
+    selected = keys.get("recorder_type") or os.environ.get("RECORDERS_RECORDER_TYPE")
+    if not selected and ("config" in keys or os.environ.get("RECORDERS_CONFIG")):
+        return  # The file selects the recorders, and a key here would replace its choice.
+    names = [name.strip() for name in selected.split(",")] if selected else []
+    if "none" not in names and "tensorboard" not in names:
+        keys["recorder_type"] = [*names, "tensorboard"]

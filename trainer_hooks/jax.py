@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-from recorders import ConfigError, Event
+from recorders import ConfigError
 from trainer_hooks._common.patches import Patches
 from trainer_hooks._common.session import Session, guarded
 from trainer_hooks._jax import JaxJob, Outputs
@@ -64,7 +64,10 @@ class MeasurementHook:
         """Wraps the function that takes one optimizer step. Wrap it outside `jax.jit`.
 
         A step lasts from the call, or the end of the step before, until its results are ready.
-        `first_step` is one more than the steps that the restored checkpoint holds.
+
+        Args:
+            function: Takes a step, and returns the arrays that it computes.
+            first_step: One more than the steps that the restored checkpoint holds.
         """
         try:
             self.next_step = operator.index(first_step)
@@ -79,11 +82,13 @@ class MeasurementHook:
         @functools.wraps(function, updated=())
         def measured(*args: _P.args, **kwargs: _P.kwargs) -> _T:
             self._job.start()
-            timeline, step = self._job.timeline, self.next_step
-            timeline.record(Event.START_STEP, step)
+            steps = self._job.steps
+            step = self.next_step
+            steps.renumber(step)
+            steps.begin()
             result = function(*args, **kwargs)
             self.next_step = step + 1
-            timeline.end_steps(step, done(result), {})
+            steps.finish(done(result))
             return result
 
         return measured
@@ -91,22 +96,22 @@ class MeasurementHook:
     def data(self, batches: Iterable[_T]) -> Iterator[_T]:
         """Yields the batches. Waiting for one is data loading, while the device waits too."""
         self._job.start()
-        timeline = self._job.timeline
-        next_batch = timeline.fetch(lambda: iter(batches)).__next__
+        steps = self._job.steps
+        next_batch = steps.fetch(lambda: iter(batches)).__next__
         with suppress(StopIteration):
             while True:
-                yield timeline.fetch(next_batch)
+                yield steps.fetch(next_batch)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Like `measurement.phase`, less the time the device still spends on earlier steps."""
         self._job.start()
-        with self._job.timeline.phase(name):
+        with self._job.events.phase(name):
             yield
 
-    def log(self, **values: Any) -> None:
+    def log(self, /, **values: Any) -> None:
         """Logs values for the latest step. Arrays are read later, on another thread."""
-        self._job.timeline.log(self.next_step - 1, values)
+        self._job.steps.log(self.next_step - 1, values)
 
     def checkpointer(self, checkpointer: _T) -> _T:
         """Times the saves and restores of an Orbax manager or checkpointer, and returns it.
@@ -138,12 +143,13 @@ class MeasurementHook:
         if thread in self._checkpointing:  # Orbax's methods call each other.
             return method(*args, **kwargs)
         self._job.start()
-        timeline = self._job.timeline
-        start, result = timeline.start(phase, doubtful=doubtful), None
+        events = self._job.events
+        start = events.start(phase, doubtful=doubtful)
+        result = None
         self._checkpointing.add(thread)
         try:
             result = method(*args, **kwargs)
             return result
         finally:
             self._checkpointing.discard(thread)
-            timeline.end(start, happened=result if isinstance(result, bool) else None)
+            events.end(start, happened=result if isinstance(result, bool) else None)

@@ -70,7 +70,7 @@ def watched(mesh: _T) -> _T:
 
 @functools.cache
 def _monarch() -> SimpleNamespace:
-    """What this module needs of Monarch, part of which has no public name."""
+    """Returns what this module needs of Monarch, part of which has no public name."""
     homes = {
         "monarch.actor": ("Actor", "ActorError", "context"),
         "monarch._src.actor.actor_mesh": ("ActorEndpoint", "ActorMesh"),
@@ -124,31 +124,32 @@ def _call(endpoint: str) -> Any:
 
 def _tie_to_lifetime(cls: Any, session: Session, asynchronous: bool) -> None:
     """Starts with the actor and ends with it: Monarch's processes exit without `atexit`."""
-    initialize, cleanup = cls.__init__, cls.__cleanup__
+    initialize = cls.__init__
+    cleanup = cls.__cleanup__
 
     @functools.wraps(initialize)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        if not _arrive(self, session):
+        if not _register_actor(self, session):
             return initialize(self, *args, **kwargs)  # type: ignore[no-any-return]
         try:
             with _call("__init__"):
                 initialize(self, *args, **kwargs)
         except BaseException as error:
-            _leave(self, error)
+            _unregister_actor(self, error)
             raise
 
     def clean_up(self: Any, error: Exception | None) -> None:
         try:
             cleanup(self, error)
         finally:
-            _leave(self, error)
+            _unregister_actor(self, error)
 
     async def clean_up_async(self: Any, error: Exception | None) -> None:
         try:
             if inspect.isawaitable(result := cleanup(self, error)):
                 await result
         finally:
-            _leave(self, error)
+            _unregister_actor(self, error)
 
     cls.__init__ = init
     # Monarch wants it to be of the same kind as the endpoints.
@@ -157,33 +158,35 @@ def _tie_to_lifetime(cls: Any, session: Session, asynchronous: bool) -> None:
 
 _lock = threading.Lock()
 #: The measured actors that live in this process, by `id`, and the session that they share.
-_residents: dict[int, Session] = {}
+_live_actors: dict[int, Session] = {}
 
 
-def _arrive(actor: object, session: Session) -> bool:
-    """False if the actor has arrived already, through a subclass that is measured too."""
+def _register_actor(actor: object, session: Session) -> bool:
+    """Starts or joins the measurement. Returns False if a measured subclass has done so."""
     with _lock:
-        if id(actor) in _residents:
+        if id(actor) in _live_actors:
             return False
         instance = _monarch().context().actor_instance
-        session = next(iter(_residents.values()), session)
+        session = next(iter(_live_actors.values()), session)
         session.start(
             role=instance.name, rank=instance.rank.rank, world_size=instance.rank.extent.nelements
         )
-        _residents[id(actor)] = session
+        _live_actors[id(actor)] = session
         return True
 
 
-def _leave(actor: object, error: BaseException | None) -> None:
+def _unregister_actor(actor: object, error: BaseException | None) -> None:
     with _lock:
-        session = _residents.pop(id(actor), None)
-        if session is not None and not _residents:
+        session = _live_actors.pop(id(actor), None)
+        if session is not None and not _live_actors:
             session.end(error)
 
 
 class _Proxy:
     def __init__(self, wrapped: Any, actor: str = "", endpoint: str = "") -> None:
-        self._wrapped, self._actor, self._endpoint_name = wrapped, actor, endpoint
+        self._wrapped = wrapped
+        self._actor = actor
+        self._endpoint_name = endpoint
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._wrapped, name)

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from tests.trainer_hooks.harness import delay, die_at
+from tests.trainer_hooks.harness import delay, die_at, timed
 
 _SPANS = ["JOB", "ACCELERATOR_INIT", "TRAINING_PREPARATION", "DATA_LOADING", "CUSTOM_BADPUT_EVENT"]
 Event = enum.Enum("Event", ["START_STEP", *(f"{e}_{s}" for s in _SPANS for e in ("START", "END"))])
@@ -45,8 +45,9 @@ def create(*spec, recorder_type="trainer_hooks.axlearn:recorders"):
 
 
 def launch(recorder, **options):
-    recorder.start_monitoring()
-    recorder.record(Event.START_JOB)
+    with timed("accelerator_init"):
+        recorder.start_monitoring()
+        recorder.record(Event.START_JOB)
     trainer = Trainer(recorder, **options)
     try:
         trainer.run()
@@ -60,9 +61,11 @@ class Trainer:
         self.train_step = train_step or (lambda: jax.device_put(np.float32(0.5)))
         self.checkpointer = types.SimpleNamespace(stop=lambda: None)
         self.step, self.compiled = 0, False
-        recorder.record(Event.START_ACCELERATOR_INIT)
+        with timed("accelerator_init"):  # The measurement starts in this call.
+            recorder.record(Event.START_ACCELERATOR_INIT)
         pause("accelerator_init", 0.5)
         recorder.record(Event.END_ACCELERATOR_INIT)
+        pause("training_preparation", 0.2)
 
     def run(self):
         with self.recorder.maybe_monitor_all():
@@ -119,5 +122,6 @@ class Trainer:
 
 if __name__ == "__main__":
     bridge = create(*sys.argv[1:])
-    jax.devices()
+    with timed("accelerator_init"):
+        jax.devices()
     launch(bridge)

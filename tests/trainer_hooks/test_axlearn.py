@@ -60,7 +60,45 @@ def test_the_job_is_dated_from_the_flags_but_starts_only_with_the_trainer(bridge
     assert measurement.current() is None
     axlearn.launch(bridge, pause=no_pause)
 
-    assert harness.summary().seconds["other"] >= 0.3
+    summary = harness.summary()
+    assert summary.seconds["accelerator_init"] >= 0.3
+    assert summary.phase_counts["accelerator_init"] == 1
+    assert summary.phase_counts["training_preparation"] == 1
+
+
+def test_the_keys_of_axlearns_own_goodput_recorder_are_accepted():
+    bridge = axlearn.create(
+        "name=job",
+        "upload_dir=summaries",
+        "upload_interval=30",
+        "rolling_window_size=86400,604800",
+        "jax_backend=cpu",
+        "recorder_type=log",
+    )
+    bridge.record(axlearn.Event.START_ACCELERATOR_INIT)
+    config = measurement.current().config
+    axlearn.launch(bridge, pause=no_pause)
+
+    assert config.recorder_type == ("log", "tensorboard")
+    assert (config.interval_seconds, config.window_seconds) == (30, (86400, 604800))
+    assert list(Path("summaries").rglob("events.out.tfevents.*"))
+
+
+def test_an_upload_dir_in_a_bucket_is_passed_over_with_a_warning(caplog):
+    axlearn.launch(axlearn.create("name=job", "upload_dir=memory://bucket/x"), pause=no_pause)
+
+    assert harness.summary().kept_steps == 12
+    assert "upload_dir is a URL" in caplog.text
+
+
+def test_an_upload_dir_leaves_the_recorders_of_a_config_file_selected():
+    Path("settings.json").write_text(json.dumps({"recorder_type": "log"}))
+    bridge = axlearn.create("config=settings.json", "upload_dir=summaries")
+    bridge.record(axlearn.Event.START_ACCELERATOR_INIT)
+    config = measurement.current().config
+    bridge.record(axlearn.Event.END_JOB)
+
+    assert config.recorder_type == ("log",)
 
 
 def test_an_exception_fails_the_attempt_though_the_end_comes_from_a_finally(bridge):

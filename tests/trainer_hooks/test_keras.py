@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import optuna
 import pytest
 
 from recorders import ConfigError, Event, measurement
@@ -238,6 +239,76 @@ def test_two_fits_in_the_users_measurement_are_one_attempt():
 
     assert harness.steps() == list(range(1, 11))
     assert len(harness.summary().attempts) == 1
+
+
+@pytest.mark.parametrize("initial_epoch", [0, 1, 2])
+def test_steps_count_on_after_a_second_compile(callback, initial_epoch):
+    model = build()
+    fit(model, callback, epochs=2)
+    model.compile(optimizer="adam", loss="mse")
+    fit(model, callback, initial_epoch=initial_epoch, epochs=initial_epoch + 1)
+    fit(model, callback)
+
+    assert harness.steps() == list(range(1, 21))
+    assert (harness.summary().kept_steps, harness.summary().redone_steps) == (20, 0)
+
+
+def test_steps_are_still_seen_after_a_callback_has_compiled_the_model_anew(callback):
+    def recompile(epoch, logs):
+        model.make_train_function(force=True)
+
+    model = build()
+    fit(model, callback, keras.callbacks.LambdaCallback(on_epoch_end=recompile), epochs=2)
+
+    assert harness.steps() == list(range(1, 11))
+
+
+def test_trials_in_the_users_measurement_all_count():
+    with measurement.initialize(run=harness.RUN):
+        for _ in range(2):
+            fit(build(), MeasurementCallback())
+
+    summary = harness.summary()
+    assert (summary.kept_steps, summary.redone_steps) == (10, 0)
+    assert not summary.warnings
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_fit_inside_a_callback_is_left_out_with_a_warning(callback, shared, caplog):
+    def train_probe(epoch, logs):
+        if epoch == 0:
+            fit(build(), callback if shared else MeasurementCallback())
+
+    fit(build(), keras.callbacks.LambdaCallback(on_epoch_end=train_probe), callback, epochs=2)
+
+    assert harness.steps() == list(range(1, 11))
+    assert [attempt.outcome for attempt in harness.summary().attempts] == ["completed"]
+    assert caplog.text.count("This training is not measured") == 1
+
+
+def test_a_pruned_trial_is_no_crash(callback):
+    def prune(epoch, logs):
+        raise optuna.TrialPruned
+
+    with pytest.raises(optuna.TrialPruned):
+        fit(build(), callback, keras.callbacks.LambdaCallback(on_epoch_end=prune), epochs=2)
+
+    assert (harness.summary().outcome, harness.summary().kept_steps) == ("completed", 5)
+
+
+def test_a_retry_from_a_backup_in_the_same_process_wastes_the_later_steps(callback):
+    def fail_once(epoch, logs):
+        if epoch == 1 and not Path("failed").exists():
+            Path("failed").touch()
+            raise ConnectionError("a peer left")
+
+    model = build()
+    failing = keras.callbacks.LambdaCallback(on_epoch_end=fail_once)
+    with pytest.raises(ConnectionError):
+        fit(model, failing, keras.callbacks.BackupAndRestore("backup"), callback, epochs=3)
+    fit(model, failing, keras.callbacks.BackupAndRestore("backup"), callback, epochs=3)
+
+    assert (harness.summary().kept_steps, harness.summary().redone_steps) == (15, 5)
 
 
 def test_a_callback_list_of_the_users_own_works(callback):

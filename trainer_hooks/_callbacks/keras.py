@@ -10,17 +10,20 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import keras  # type: ignore[import-untyped]
 
-from recorders import Event
+from recorders import Event, measurement
 from trainer_hooks import _jax
-from trainer_hooks._common.deferred_events import Done, Timeline
+from trainer_hooks._common.device_clock import PolledClock
 from trainer_hooks._common.patches import Patches
-from trainer_hooks._common.session import Session, guarded
+from trainer_hooks._common.session import Session, guarded, is_training
+from trainer_hooks._common.steps import StepTracker
 from trainer_hooks._torch.compile_events import watch_torch_compile
 
 _MODEL_PHASES = {
@@ -58,66 +61,87 @@ class MeasurementCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         # This comes before any callback's `on_train_begin`, where a backup is restored.
-        if (frame := _fit_frame()) is not None:
-            self._attach(frame)
+        if _fit_frame() is not None and not is_training():
+            self._attach()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._attach(_fit_frame())
-        if self._fit is not None:
-            self._fit.watch_steps()
+        if self._calling_fit() is None:
+            self._attach()
+        if fit := self._calling_fit():
+            fit.watch_steps()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._fit is not None:
-            self._fit.find_position(epoch, (self.params or {}).get("steps"))
+        if fit := self._calling_fit():
+            fit.watch_steps()
+            fit.begin_epoch(epoch, (self.params or {}).get("steps"))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._fit is not None and logs:
-            self._fit.log(logs)
+        if logs and (fit := self._calling_fit()):
+            fit.log(logs)
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._fit is not None and not self._fit.sees_callbacks:
-            self._fit.end()
+        if (fit := self._calling_fit()) and not fit.sees_callbacks:
+            fit.end()
 
-    def _attach(self, frame: FrameType | None) -> None:
-        loader = frame.f_locals.get("epoch_iterator") if frame is not None else None
-        if self._fit is not None and self._fit.running:
-            if self._fit.loader is loader:
-                return
+    def _calling_fit(self) -> _Fit | None:
+        """Returns the measured call, if it is the one that is calling this callback."""
+        fit = self._fit
+        return fit if fit is not None and fit.running and fit.frame is _fit_frame() else None
+
+    def _attach(self) -> None:
+        if self._fit is not None and not is_training():
             self._fit.end(RuntimeError("fit() was left without finishing"))
-        self._fit = _Fit(self._session, self._model, loader)
-        self._fit.watch_callbacks(_calling_callback_list())
+        known = _jax.placement() if keras.backend.backend() == "jax" else {}
+        if self._session.start_training(("fit",), **known):
+            self._fit = _Fit(self._session, self._model, _fit_frame())
+            self._fit.watch_callbacks(_calling_callback_list())
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Progress:
+    """How far a model had got when its latest `fit` returned."""
+
+    run_dir: str
+    steps: int
+    #: Batches that the model has trained on and that its optimizer has not counted.
+    uncounted_batches: int
+
+
+_progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
 
 
 class _Fit:
-    """One call of `fit`."""
+    """One call of `fit`, in a session that has started."""
 
-    def __init__(self, session: Session, model: Any, loader: Any) -> None:
-        self.loader = loader
+    def __init__(self, session: Session, model: Any, frame: FrameType | None) -> None:
+        self.frame = frame
         self.running = True
         self.sees_callbacks = False
         self._session = session
         self._model = model
         self._backend = keras.backend.backend()
-        self._timeline = Timeline()
+        self._steps = _tracker_for(self._backend)
         self._patches = Patches()
         self._thread = threading.get_ident()
         self._depth = 0
-        #: Batches trained on over all attempts, how many make a step, and the step that is open.
+        self._train_function: Any = None
+        self._is_executing = False
+        running = measurement.current()
+        self._run_dir = running.run_dir if running is not None else ""
+        #: Batches trained on over all attempts. None until the first epoch begins.
         self._batches: int | None = None
+        self._uncounted_batches = 0
         self._batches_per_step = 1
-        self._open_step: int | None = None
         self._left_in_epoch = sys.maxsize
         self._outputs: _jax.Outputs | None = None
         if self._backend == "jax":
-            session.start(**_jax.placement())
-            _jax.watch_compiler(self._timeline)
+            _jax.watch_compiler(self._steps.events)
             self._outputs = _jax.Outputs()
-        else:
-            session.start()
         for name, phase in _MODEL_PHASES.items():
             self._patches.add(model, name, functools.partial(self._timed, phase))
-        if self._backend != "tensorflow":  # Its loader runs inside the compiled step.
-            self._patches.add(loader, "_get_iterator", self._fetch)
+        # TensorFlow's loader runs inside the compiled step.
+        if frame is not None and self._backend != "tensorflow":
+            self._patches.add(frame.f_locals.get("epoch_iterator"), "_get_iterator", self._fetch)
 
     def watch_callbacks(self, callbacks: Any) -> None:
         if callbacks is None:
@@ -134,35 +158,59 @@ class _Fit:
                 self._patches.add(callback, "on_train_end", save)
 
     def watch_steps(self) -> None:
+        """Wraps the function that trains, again if a callback has compiled the model anew."""
         if self._backend == "torch":
             watch_torch_compile()
-        self._patches.add(self._model, "train_function", self._execute)
+        if self._model.train_function is not self._train_function:
+            self._patches.add(self._model, "train_function", self._execute)
+            self._train_function = self._model.train_function
 
     @guarded
-    def find_position(self, epoch: int, epoch_batches: int | None) -> None:
-        """Reads the optimizer's counter, once: after any restore, and before any step is queued."""
+    def begin_epoch(self, epoch: int, epoch_batches: int | None) -> None:
         self._left_in_epoch = epoch_batches or sys.maxsize
-        if self._batches is not None:
-            return
-        self._batches = epoch * (epoch_batches or 0)
+        if self._batches is None:
+            self._find_position(epoch * (epoch_batches or 0))
+
+    def _find_position(self, batches_before_epoch: int) -> None:
+        """Reads the optimizer's counter, once: after any restore, and before any step is queued."""
+        self._batches = batches_before_epoch
         optimizer = getattr(self._model.optimizer, "inner_optimizer", self._model.optimizer)
         self._batches_per_step = getattr(optimizer, "gradient_accumulation_steps", None) or 1
         # `iterations` is rounded down to whole steps. Zero means it was not restored, or not used.
-        if (counter := getattr(optimizer, "_iterations", None)) is not None:
-            self._batches = int(keras.ops.convert_to_numpy(counter)) or self._batches
+        counter = getattr(optimizer, "_iterations", None)
+        counted = 0 if counter is None else int(keras.ops.convert_to_numpy(counter))
+        earlier = _progress.pop(self._model, None)
+        if earlier is None or earlier.run_dir != self._run_dir:
+            self._uncounted_batches = max(0, batches_before_epoch - counted)
+        elif counted:
+            self._uncounted_batches = earlier.uncounted_batches
+        else:  # A second `compile` has made a new optimizer, but the weights have kept their steps.
+            self._uncounted_batches = earlier.steps * self._batches_per_step
+        self._batches = self._uncounted_batches + counted
+        if self._session.follows_training and not self._batches:
+            measurement.record(Event.RESET_STEPS)
 
     def log(self, logs: Mapping[str, Any]) -> None:
-        self._timeline.log((self._batches or 0) // self._batches_per_step, logs)
+        self._steps.log(self._steps_done(), logs)
 
     def end(self, error: BaseException | None = None) -> None:
         if not self.running:
             return
         self.running = False
-        self.loader = None
+        self.frame = None
         self._patches.undo()
-        self._timeline.finish(error)
-        _jax.unwatch_compiler(self._timeline)
-        self._session.end(error)
+        self._steps.close(error)
+        _jax.unwatch_compiler(self._steps.events)
+        if error is None and self._batches is not None:
+            _progress[self._model] = _Progress(
+                run_dir=self._run_dir,
+                steps=self._steps_done(),
+                uncounted_batches=self._uncounted_batches,
+            )
+        self._session.end_training(error)
+
+    def _steps_done(self) -> int:
+        return (self._batches or 0) // self._batches_per_step
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls the function. An exception that goes straight back to `fit` ends the attempt."""
@@ -186,7 +234,7 @@ class _Fit:
 
     def _timed(self, phase: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def timed() -> Any:
-            with self._timeline.phase(phase):
+            with self._steps.events.phase(phase):
                 return function(*args, **kwargs)
 
         return self._call(timed)
@@ -194,32 +242,36 @@ class _Fit:
     def _fetch(self, get_iterator: Callable[[], Any]) -> Iterator[Any]:
         # Keras opens the source here, and may draw on the global random state to do so.
         source = self._timed("data_loading", lambda: iter(get_iterator()))
-        return _Fetching(functools.partial(self._call, self._timeline.fetch, source.__next__))
+        return _Fetching(functools.partial(self._call, self._steps.fetch, source.__next__))
 
     def _execute(self, train_function: Callable[..., Any], /, *args: Any) -> Any:
         """Runs one execution: `steps_per_execution` batches, or what is left of the epoch."""
+        if self._is_executing:  # The user's own wrapper lies between two of ours.
+            return train_function(*args)
         count = 0
 
         def begin(batches: int) -> None:
             nonlocal count
             count += batches
-            step = (self._batches or 0) // self._batches_per_step + 1
-            if step != self._open_step:
-                self._open_step = step
-                self._timeline.record(Event.START_STEP, step)
+            self._steps.renumber(self._steps_done() + 1)
+            self._steps.begin()
 
         def announce(batches: Iterator[Any]) -> Iterator[Any]:
             for batch in batches:
                 begin(self._count(batch) or 1)
                 yield batch
 
-        if self._backend == "jax":  # It fetches for itself, and may find the epoch over.
-            result = self._call(train_function, args[0], announce(args[1]))
-            logs = result[0]
-        else:
-            expected = max(1, min(self._model.steps_per_execution, self._left_in_epoch))
-            begin(len(args[0]) if self._backend == "torch" else expected)
-            logs = result = self._call(train_function, *args)
+        self._is_executing = True
+        try:
+            if self._backend == "jax":  # It fetches for itself, and may find the epoch over.
+                result = self._call(train_function, args[0], announce(args[1]))
+            else:
+                expected = max(1, min(self._model.steps_per_execution, self._left_in_epoch))
+                begin(len(args[0]) if self._backend == "torch" else expected)
+                result = self._call(train_function, *args)
+        finally:
+            self._is_executing = False
+        logs = result[0] if self._backend == "jax" else result
         self._executed(count, logs)
         return result
 
@@ -233,25 +285,26 @@ class _Fit:
 
     @guarded
     def _executed(self, count: int, logs: Any) -> None:
-        before = self._batches or 0
-        self._batches = before + count
+        steps_before = self._steps_done()
+        self._batches = (self._batches or 0) + count
         self._left_in_epoch -= count
-        last = self._batches // self._batches_per_step
-        values = logs if isinstance(logs, Mapping) else {}
-        done = self._outputs.done(logs) if self._outputs is not None else self._cuda_done(values)
-        if steps := last - before // self._batches_per_step:
-            self._timeline.end_steps(last, done, values, steps)
-        else:
-            self._timeline.after(done)
+        work = None if self._outputs is None else self._outputs.done(logs)
+        if steps := self._steps_done() - steps_before:
+            self._steps.finish(work, logs if isinstance(logs, Mapping) else None, steps)
+        elif work is not None:
+            self._steps.events.after(work)
 
-    def _cuda_done(self, logs: Mapping[str, Any]) -> Done | None:
-        for value in logs.values():
-            if getattr(value, "is_cuda", False):
-                done: Done = (
-                    sys.modules["torch"].cuda.current_stream(value.device).record_event().query
-                )
-                return done
-        return None
+
+def _tracker_for(backend: str) -> StepTracker:
+    if backend == "jax":
+        return StepTracker(PolledClock())
+    if backend == "torch":
+        from keras.src.backend.torch.core import get_device  # type: ignore[import-untyped]
+
+        from trainer_hooks._torch.sections import steps_on
+
+        return steps_on([sys.modules["torch"].device(get_device())])
+    return StepTracker()
 
 
 class _Fetching:
@@ -268,7 +321,7 @@ class _Fetching:
 
 
 def _keras_frames() -> Iterator[FrameType]:
-    """The frames of Keras's own code that led to the running callback, innermost first."""
+    """Yields the frames of Keras's own code that led to the running callback, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("keras."):
