@@ -199,6 +199,8 @@ class _Fit:
         self.running = False
         self.frame = None
         self._patches.undo()
+        if error is None:
+            self._steps.pause()  # Gradients that are still being accumulated make no step.
         self._steps.close(error)
         _jax.unwatch_compiler(self._steps.events)
         if error is None and self._batches is not None:
@@ -291,7 +293,7 @@ class _Fit:
         work = None if self._outputs is None else self._outputs.done(logs)
         if steps := self._steps_done() - steps_before:
             self._steps.finish(work, logs if isinstance(logs, Mapping) else None, steps)
-        elif work is not None:
+        else:
             self._steps.events.after(work)
 
 
@@ -301,7 +303,7 @@ def _tracker_for(backend: str) -> StepTracker:
     if backend == "torch":
         from keras.src.backend.torch.core import get_device  # type: ignore[import-untyped]
 
-        from trainer_hooks._torch.sections import steps_on
+        from trainer_hooks._torch.devices import steps_on
 
         return steps_on([sys.modules["torch"].device(get_device())])
     return StepTracker()

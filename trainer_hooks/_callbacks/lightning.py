@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 from recorders import Event, measurement
 from trainer_hooks._common.session import guarded, is_measuring, is_training
-from trainer_hooks._common.steps import record_values
 from trainer_hooks._torch.callback_base import Training, TrainingHook
 
 #: The temporary checkpoints of Lightning's finders, from which no job resumes.
@@ -81,6 +80,10 @@ class MeasurementCallback(TrainingHook, _Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         if call := self._call_of(trainer):
             call.finish_step()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if call := self._call_of(trainer):
+            call.training.steps.pause()  # The module may have skipped the batch that began a step.
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._record_evaluation(trainer, Event.START_EVALUATION)
@@ -183,7 +186,7 @@ class _FitCall:
         new = {name: value for name, value in latest.items() if self._logged.get(name) is not value}
         self._logged = latest
         self._logged_step = self.training.steps.number - 1
-        record_values(self._logged_step, new)
+        self.training.steps.log(self._logged_step, new)
 
     @guarded
     def _wrap_methods(self) -> None:

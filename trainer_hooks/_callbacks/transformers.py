@@ -88,7 +88,7 @@ class MeasurementCallback(TrainingHook, TrainerCallback):
         if call := self._call_with(state):
             call.log(kwargs.get("logs") or {})
         elif not is_training():
-            _record_numbers(state.global_step, kwargs.get("logs") or {})
+            record_values(state.global_step, _numbers(kwargs.get("logs") or {}))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._joined_late and self._call_with(state):
@@ -176,10 +176,11 @@ class _TrainCall:
             self._record_tokens(step)
         self.training.finish_step(step)
 
+    @guarded
     def log(self, logs: dict[str, Any]) -> None:
         if "tokens" in logs:
             self._tokens_seen = None
-        _record_numbers(self.trainer.state.global_step, logs)
+        self.training.steps.log(self.trainer.state.global_step, _numbers(logs))
 
     def _count_tokens(self) -> int:
         """Returns the tokens of all ranks so far, or 0 if the trainer does not count them."""
@@ -199,7 +200,7 @@ class _TrainCall:
         # After a resume TRL's count starts again from 0, and takes over from the restored one.
         tokens = self._tokens_seen - before if self._tokens_seen >= before else self._tokens_seen
         if self._tokens_seen:
-            record_values(step, {"tokens": tokens})
+            self.training.steps.log(step, {"tokens": tokens})
 
     @guarded
     def _wrap_methods(self) -> None:
@@ -230,8 +231,8 @@ class _TrainCall:
         return loop(*args, **kwargs)
 
 
-def _record_numbers(step: int, logs: dict[str, Any]) -> None:
-    record_values(step, {name: value for name, value in logs.items() if not isinstance(value, str)})
+def _numbers(logs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in logs.items() if not isinstance(value, str)}
 
 
 def _save_on_sigterm(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,11 @@ import torch
 from recorders import Event, measurement
 from trainer_hooks._common.patches import Patches
 from trainer_hooks._common.session import Session, guarded, is_training, job_continued
+from trainer_hooks._torch.checkpoints import CheckpointTimer
 from trainer_hooks._torch.compile_events import watch_torch_compile
-from trainer_hooks._torch.sections import Sections, ddp_of, steps_on
+from trainer_hooks._torch.devices import steps_on
+from trainer_hooks._torch.rank_waits import marks_waits
+from trainer_hooks._torch.sections import Sections
 
 
 class Training:
@@ -25,6 +28,8 @@ class Training:
         self.preparing = False
         self._follows_training = follows_training
         self._sections: Sections | None = None
+        # For what the user's own callbacks save and load.
+        self._checkpoints = CheckpointTimer(self.steps)
         self.start_preparation()
         watch_torch_compile()
 
@@ -32,7 +37,7 @@ class Training:
         """Starts preparing, also when the trainer starts over after some steps."""
         if not self.preparing:
             self.preparing = True
-            self.steps.settle()
+            self.steps.pause()
             measurement.record(Event.START_TRAINING_PREPARATION)
 
     @guarded
@@ -45,8 +50,9 @@ class Training:
         self._follows_training = False
         self.steps.renumber(first_step)
         watch_torch_compile()
+        self._checkpoints.install()
         self._remove_sections()
-        if ddp_of(model) is not None:
+        if marks_waits(model):
             self._sections = Sections(model, self.steps)
         _record_accelerators(model)
 
@@ -84,12 +90,14 @@ class Training:
         return self.time_phase("checkpoint_restore", method, *args, **kwargs)
 
     @guarded
-    def close(self, failed: bool) -> None:
+    def close(self, error: BaseException | None) -> None:
         self.patches.undo()
+        self._checkpoints.remove()
         self._remove_sections()
-        self.steps.settle()
-        if not failed:
+        if error is None:
+            self.steps.pause()  # A step that is still open never got its update.
             self._record_end_of_preparation()
+        self.steps.close(error)
 
     def _record_end_of_preparation(self) -> None:
         if self.preparing:
@@ -168,7 +176,7 @@ class TrainingHook:
         if training is None:
             return
         self._training = None
-        training.close(failed=error is not None)
+        training.close(error)
         self._session.end_training(error)
         if error is None:
             _watch_final_saves(training.trainer, self._SAVE_METHOD)
