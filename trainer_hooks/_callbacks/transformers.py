@@ -21,7 +21,7 @@ from trainer_hooks._common.patches import Patches
 from trainer_hooks._common.session import guarded, is_training
 from trainer_hooks._common.steps import record_values
 from trainer_hooks._torch.callback_base import Training, TrainingHook
-from trainer_hooks._torch.sections import known_rank
+from trainer_hooks._torch.rank_waits import known_rank
 
 _PHASES = {
     "evaluate": "evaluation",

@@ -242,7 +242,7 @@ def is_training() -> bool:
 def job_continued() -> Iterator[None]:
     """Makes the block part of a job that has only just finished, such as its final save.
 
-    A hang in the block is then found. Long after the job's end, as in a notebook, this does nothing.
+    A hang in the block is then found. Long after the end, as in a notebook, this does nothing.
     """
     running = measurement.current()
     shared = _Shared() if running is None else _registry.of(running)
