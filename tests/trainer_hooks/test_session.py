@@ -106,5 +106,5 @@ def test_a_save_long_after_the_end_is_no_part_of_the_job():
         pass
     measurement.shutdown()
 
-    assert checks.counts()["START_JOB"] == 1
+    assert not checks.counts()["RESUME_JOB"]
     assert "checkpoint_save" not in harness.summary().phase_counts

@@ -254,7 +254,7 @@ def job_continued() -> Iterator[None]:
         yield
         return
     shared.job_is_open = True
-    measurement.record_at(finished_ns, Event.START_JOB)
+    measurement.record(Event.RESUME_JOB)
     try:
         yield
     finally:
@@ -264,8 +264,8 @@ def job_continued() -> Iterator[None]:
 
 def _finish(running: measurement.Measurement, shared: _Shared) -> None:
     shared.job_is_open = False
+    measurement.record(Event.END_JOB)
     shared.finished_ns = time.monotonic_ns()
-    measurement.record_at(shared.finished_ns, Event.END_JOB)
     running.flush()
 
 
