@@ -38,6 +38,9 @@ class Tunable(Module):
     def train_dataloader(self):
         return loader(8, batch_size=self.batch_size)
 
+    def val_dataloader(self):
+        return loader(1)
+
 
 class AfterStep(lightning.Callback):
     def __init__(self, step, action):
