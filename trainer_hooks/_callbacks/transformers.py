@@ -115,7 +115,8 @@ class MeasurementCallback(TrainingHook, TrainerCallback):
 
     def _join_late(self, trainer: Any) -> None:
         """Measures a call whose trainer got this callback from `add_callback`, or as a copy."""
-        if self._training_of(trainer) and is_training():  # It has started over.
+        if (training := self._training_of(trainer)) and is_training():  # It has started over.
+            training.start_preparation()
             return
         if training := self._start(trainer):
             self._joined_late = True
