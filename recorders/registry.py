@@ -18,8 +18,9 @@ from recorders._text import did_you_mean, printable
 from recorders._threads.private_random import isolate_sdk_random
 from recorders.base import Recorder
 from recorders.config.recorder_names import BUILT_IN, recorder_name
-from recorders.config.recorder_options import assign_options, mask
+from recorders.config.recorder_options import assign_options
 from recorders.config.schema import Config
+from recorders.config.secrets import mask
 from recorders.errors import ConfigError, RecordersError
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from rich.text import Text
 from recorders._text import printable
 from recorders.cli.doctor.checks import start_checks
 from recorders.config.load import load_config
-from recorders.config.recorder_options import is_secret, mask
 from recorders.config.schema import Config, check_run_name
+from recorders.config.secrets import is_secret, mask
 from recorders.errors import RecordersError
 from recorders.job.identity import identify
 
