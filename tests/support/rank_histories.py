@@ -5,6 +5,7 @@ import itertools
 from recorders import Entry, Event, _encoding
 from recorders.analysis.summarize import build_rank_ledgers, build_summary, leader_of
 from recorders.analysis.timeline.header import Header
+from recorders.analysis.timeline.settings import StallLimits
 from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.events import PHASES
 from recorders.job.model import Job
@@ -22,12 +23,14 @@ class Rank:
     """A step takes 1 s: 0.1 loading, then 0.5 in `forward` and 0.4 in `sync`."""
 
     def __init__(self, rank, size, *, start=0.0, skew=0.0, imported=False, marks=True, **job):
+        limits = StallLimits(stall_limits=job.pop("stall_limits", {}))
         job = {"host": f"n{rank // 2}", "leader": rank == 0, **job}
         self.header = Header(
             f"0-{next(_ids):x}",
             Job("run", rank, size, **job),
             round(start * 1e9),
             round((EPOCH + skew) * 1e9),
+            limits=limits,
             silence_seconds=0 if imported else 32,
         )
         self.now, self.entries, self.marks = start, [], marks
@@ -89,8 +92,8 @@ class Rank:
     def end(self):
         return self.add(Event.END_JOB)
 
-    def timeline(self):
-        timeline = Timeline(self.header)
+    def timeline(self, bounded=False):
+        timeline = Timeline(self.header, bounded=bounded)
         for batch in _encoding.encode(self.entries):
             timeline.feed(batch)
         liveness = Liveness(
@@ -131,9 +134,9 @@ def only(ranks):
     return finding
 
 
-def live(rank):
+def live(rank, bounded=False):
     """The findings that the process itself has."""
-    return build_summary([rank.timeline()], rank.header.job).findings
+    return build_summary([rank.timeline(bounded)], rank.header.job).findings
 
 
 def write(ranks, run_dir):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from recorders.analysis.diagnosis.evidence import Detection, RunView
 from recorders.analysis.diagnosis.exit_cause import GAVE_UP
-from recorders.analysis.diagnosis.hangs.positions import last_position
 from recorders.analysis.diagnosis.phrases import SYNC
 from recorders.analysis.diagnosis.ranks import GRACE, RankAttempt
 from recorders.analysis.timeline import stall_rule
@@ -88,10 +87,10 @@ def _final_wait_ns(leader: RankAttempt, detection: Detection) -> int:
     ledger = leader.ledger
     if leader.is_completed or ledger.unfinished is not None or leader.phase not in (OTHER, SYNC):
         return 0
-    idle_ns = last_position(leader).self_ns
+    idle_ns = leader.unlabelled_ns()
     if leader.phase == SYNC and ledger.position.phase != SYNC:
         # The exception closed the section. A phase before it was no part of the wait.
-        idle_ns = min(idle_ns, next(reversed(leader.recent_lengths_ns(SYNC)), 0))
+        idle_ns = next(reversed(leader.recent_lengths_ns(SYNC)), 0)
     is_hang = detection.finding.kind == "hang"
     if is_hang and (leader.phase == SYNC or leader not in detection.culprits):
         return idle_ns

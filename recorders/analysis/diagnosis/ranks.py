@@ -17,6 +17,7 @@ from recorders.analysis.diagnosis.exit_cause import (
 from recorders.analysis.diagnosis.phrases import ranges as ranges
 from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
 from recorders.analysis.timeline.histogram import median
+from recorders.analysis.timeline.state import OTHER
 from recorders.job.model import Job
 from recorders.summary import CUSTOM
 
@@ -116,6 +117,15 @@ class RankAttempt:
         if self.successor and self.successor.start_ns <= aligned_ns:
             return False
         return self.start_ns <= aligned_ns
+
+    def unlabelled_ns(self) -> int:
+        """Return the unlabelled time that it has spent since it last moved."""
+        ledger = self.ledger
+        since_ns = max(ledger.position.since, ledger.progress)
+        if not self.exit_cause or since_ns < self.exit_cause.mono_ns:
+            return ledger.end.time - since_ns
+        # Recording a failure counts as a move, so only the last step tells when this began.
+        return ledger.end.totals.get(OTHER, 0) - ledger.at(ledger.progress).totals.get(OTHER, 0)
 
     def recent_lengths_ns(self, phase: str) -> list[int]:
         """Return how long its latest stays in a section or phase took, the last one last."""

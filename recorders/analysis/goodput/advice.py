@@ -21,7 +21,7 @@ _CAUSES = 3
 #: A job that is usually back within this time is restarted by a program, not by a person.
 _AUTOMATIC_RESTART_SECONDS = 300
 #: What helps against the failures of each root cause.
-_REMEDIES: dict[RootCause, str] = {
+REMEDIES: dict[RootCause, str] = {
     "gpu_out_of_memory": "Use a smaller batch, or recompute activations.",
     "host_out_of_memory": "Look for a leak, use fewer loader workers, or ask for more memory.",
     "gpu_hardware": "Keep the faulty host out of the job.",
@@ -114,7 +114,7 @@ def _root_cause_remedy(summary: Summary) -> str | None:
     """Return the remedy for the root cause behind most of what failures cost, if there is one."""
     failures = [incident for incident in summary.incidents if incident.kind == "restart"]
     total = sum(incident.seconds for incident in failures)
-    for root_cause, remedy in _REMEDIES.items():
+    for root_cause, remedy in REMEDIES.items():
         seconds = sum(failure.seconds for failure in failures if failure.root_cause == root_cause)
         if 2 * seconds > total:
             return remedy

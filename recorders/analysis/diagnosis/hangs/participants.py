@@ -133,7 +133,9 @@ def _arrived_after(attempt: RankAttempt, waiting: RankAttempt) -> bool:
     # Its exception closed the block that it was in, so the entry is found from the block's length.
     if attempt.phase == STEP:
         stay_ns = ledger.unfinished
-    elif attempt.phase in (OTHER, ledger.position.phase):
+    elif attempt.phase == OTHER:
+        stay_ns = attempt.unlabelled_ns()
+    elif attempt.phase == ledger.position.phase:
         stay_ns = ledger.end.time - ledger.position.since
     else:
         stay_ns = next(reversed(attempt.recent_lengths_ns(attempt.phase)), None)

@@ -50,6 +50,7 @@ RULES = (
     _rule(
         "gpu_hardware",
         r"invalid access of peer GPU memory|HW Exception by GPU|GPU Hang|Xid \S* ?94\b",
+        r"\bECC error|unspecified launch failure|cudaErrorLaunchFailure|NVLink (error|fail)",
         strength=Strength.LIKELY,
     ),
     # PyTorch's allocator, asked for a size that no program means, which is corrupt data.
@@ -75,6 +76,7 @@ RULES = (
     _rule(
         "gpu_out_of_memory",
         r"\b(CUDA|HIP|XPU|NPU|MPS backend|GPU)\b.{0,40}out.of.memory|CUDA_ERROR_OUT_OF_MEMORY",
+        r"CUDNN_STATUS_ALLOC_FAILED|hipErrorOutOfMemory|out of memory while trying to allocate",
         r"^(torch\.(cuda\.)?)?OutOfMemoryError|cudaErrorMemoryAllocation|failed to CUDA calloc",
         r"RESOURCE.?EXHAUSTED.{0,200}(memory|allocat|hbm)|OOM when allocating",
         r"memory space hbm|Allocator \(GPU.{0,40}ran out of memory",
@@ -89,7 +91,10 @@ RULES = (
     ),
     # Slurm, Kubernetes and Ray.
     _rule(
-        "host_lost", r"due to node failure|NODE_FAIL|NodeDiedError|node .{0,80}marked (as )?dead"
+        "host_lost",
+        r"due to node failure|NODE_FAIL|NodeDiedError|node .{0,80}marked (as )?dead",
+        r"node (has )?died|node was terminated|NodeLost|NodeNotReady",
+        r"lost communication with a remote daemon",
     ),
     # JAX's coordination service says "preempted" whatever happened to the peer.
     _rule(
@@ -102,7 +107,8 @@ RULES = (
     _rule(
         "preempted",
         r"due to (preemption|time limit|job requeue)|\bpreempted\b|preemption notice",
-        r"spot instance (interruption|termination)|maintenance event",
+        r"spot instance (interruption|termination)|maintenance event|PreemptionByScheduler",
+        r"\*\*\* (JOB|STEP) \S+ ON \S+ CANCELLED AT|TERM_(RUNLIMIT|PREEMPT)|walltime \d+ exceeded",
     ),
     # Python, the dynamic loader and the CUDA runtime: the software cannot run here.
     _rule(
@@ -126,7 +132,9 @@ RULES = (
         r"can't start new thread|numpy\.dtype size changed|in static TLS block",
         r"no socket interface found|environment variable \w+ expected|NoCredentialsError",
         r"DefaultCredentialsError|^PermissionError|permission denied|AccessDenied",
-        r"TPU is already in use",
+        r"TPU is already in use|CUDA unknown error.{0,80}set up environment|NCCL WARN NET/Plugin",
+        r"DNN library initialization failed|CUDA (Setup|initialization).{0,20}(failed|error)",
+        r"peer access is not supported|Unable to find address for|libdevice not found",
     ),
     # libc, PyTorch's checkpoint files, safetensors and object stores.
     _rule(
@@ -135,6 +143,7 @@ RULES = (
         r"read-only file system|transport endpoint shutdown|not enough (free )?disk space",
         r"^OSError.{0,20}transport endpoint is not connected|os error (5|28|122)\b",
         r"PytorchStream(Writer|Reader) failed|unexpected pos \d+ vs|file write failed",
+        r"errno (5|28|30|116|122)\b|basic_ios::clear|UnpicklingError.{0,40}(truncated|load key)",
         r"error while deserializing header|\bSlowDown\b|reduce your request rate",
         r"when calling the \w*(Object|Part|Upload)\w* operation(?!: (not found|the specified key))",
     ),
@@ -144,7 +153,8 @@ RULES = (
         r"NET/(IB|OFI).{0,200}(error|fail|completion)|IBV_WC_\w+_ERR|ibv_\w+ failed",
         r"transport retry count|no route to host|network is (unreachable|down)",
         r"name or service not known|failure in name resolution|NameResolutionError|gaierror",
-        r"socket(Start|Poll)Connect.{0,120}(timed out|failed)",
+        r"socket(Start|Poll)Connect.{0,120}(timed out|failed)|connectFullMesh failed",
+        r"NET/IB.{0,80}(async event|port error)|software caused connection abort",
     ),
     # PyTorch's anomaly mode and clipping, DeepSpeed, Megatron, JAX, TensorFlow and users' checks.
     _rule(
@@ -162,7 +172,9 @@ RULES = (
         r"DecompressionBomb|corrupt(ed)? (JPEG|record)|truncated record|DataLossError",
         r"ArrowInvalid|parquet magic bytes|DatasetGenerationError|error tokenizing data",
         r"BadGzipFile|compressed file ended|unexpected end of data|moov atom not found",
-        r"invalid data found when processing input|LibsndfileError",
+        r"invalid data found when processing input|LibsndfileError|BadZipFile|CRC check failed",
+        r"decompressing data|tarfile\.ReadError|ZSTD.{0,30}(error|corrupt)|couldn't cast array",
+        r"failed to (decode|open the input|load audio)|unknown image file format|invalid JPEG",
     ),
     # PyTorch's distributed checks, NCCL and gloo: the ranks do not run the same program.
     _rule(
@@ -191,11 +203,13 @@ RULES = (
         r"sizes of tensors must match|incompatible shapes|to be on the same device",
         r"expected .{0,40}(scalar type|dtype)|must have the same dtype|should be the same",
         r"modified by an inplace operation|backward through the graph a second",
-        r"does not require grad",
+        r"does not require grad|does not match the number of|dimension out of range",
+        r"target \d+ is out of bounds|t >= 0 && t < n_classes|stack expects each tensor",
+        r"process group has not been initialized|equal size|current process has finished its boot",
         r"loading state_dict|device-side assert triggered|srcIndex < srcSelectDimSize",
         r"index out of (range|bounds)|Tracer\w*Error|ConcretizationTypeError|to have \d+ channels",
         r"re-initialize CUDA in forked|attempting to unscale FP16|can't pickle|not implemented for",
-        r"weights only load failed|unrecognized arguments|each tensor to be equal size",
+        r"weights only load failed|unrecognized arguments",
         strength=Strength.LIKELY,
     ),
     # HTTP clients and sockets.

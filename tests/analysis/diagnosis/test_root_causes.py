@@ -1,0 +1,143 @@
+"""Root causes, actions, crash loops and the advice that follows from them."""
+
+import dataclasses
+
+import pytest
+
+from recorders import Event
+from recorders.analysis.diagnosis.exit_cause import ErrorText
+from recorders.analysis.diagnosis.root_causes.classify import classify
+from recorders.job.slurm import lookup
+from tests.support.rank_histories import LOST, Rank, but, job, only, summary
+
+ECC = "CUDA error: uncorrectable ECC error encountered"
+CUDA_HINT = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+
+
+def crash(culprit, message, kind="RuntimeError", **details):
+    ranks = job()
+    ranks[culprit].into(10, "forward").raises(message, "forward", kind, **details)
+    for rank in but(ranks, culprit):
+        rank.into(10, "sync").raises(LOST, "sync")
+    return ranks
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "expected"),
+    [
+        ("OutOfMemoryError", "CUDA out of memory. Tried to allocate 2 GiB", "gpu_out_of_memory"),
+        ("OutOfMemoryError", "killed due to the node running low on memory", "host_out_of_memory"),
+        ("DistBackendError", "/dev/shm/nccl-a: No space left on device", "host_out_of_memory"),
+        ("OSError", "[Errno 28] No space left on device", "storage"),
+        ("RuntimeError", ECC + CUDA_HINT, "gpu_hardware"),
+        ("RuntimeError", "CUDA error: unknown error" + CUDA_HINT, "unknown"),
+        ("RuntimeError", "CUBLAS_STATUS_ALLOC_FAILED", "unknown"),
+        ("DistNetworkError", "failed to listen: address already in use", "environment"),
+        ("DistBackendError", "ncclRemoteError NET/IB: Got completion from peer", "network"),
+        ("", "heartbeat timeout: the task got preempted", "peer_lost"),
+        ("ValueError", "the loss is NaN", "numerical"),
+        ("ValueError", "no loss info for the tenant", "user_code"),
+        ("OSError", "image file is truncated (3 bytes not processed)", "data"),
+        ("RuntimeError", "something new", "unknown"),
+    ],
+)
+def test_an_errors_words_give_its_root_cause(kind, message, expected):
+    clue = classify([ErrorText(kind, message)])
+    assert (clue.root_cause if clue else "unknown") == expected
+
+
+@pytest.mark.parametrize("culprit", [0, 3])
+@pytest.mark.parametrize(
+    ("kind", "message", "root_cause", "action"),
+    [
+        ("RuntimeError", ECC, "gpu_hardware", "exclude_host"),
+        ("RuntimeError", "Invalid access of peer GPU memory", "gpu_hardware", "restart"),
+        ("KeyError", "'label'", "user_code", "restart"),
+    ],
+)
+def test_cause_and_action_do_not_depend_on_the_rank(culprit, kind, message, root_cause, action):
+    found = summary(crash(culprit, message, kind))
+    (finding,) = found.findings
+    (incident,) = found.incidents
+    assert (finding.root_cause, finding.action) == (root_cause, action)
+    assert (incident.root_cause, incident.host) == (root_cause, f"n{culprit // 2}")
+
+
+def test_the_chain_and_the_users_line_are_evidence():
+    chain = [{"type": "OSError", "message": "Disk quota exceeded"}, "junk"]
+    finding = only(crash(1, "cannot save", "ValueError", chain=chain, user_line="a.py:7 in f"))
+    assert finding.root_cause == "storage"
+    assert "Behind that was OSError: Disk quota exceeded." in finding.evidence
+    assert "The innermost line of your own code was a.py:7 in f." in finding.evidence
+
+
+def test_a_configured_phrase_goes_before_the_table():
+    ranks = crash(1, "The Blob Gateway (v2) refused", "ValueError")
+    rules = {"blob gateway (v2)": "storage", "refused": "no such cause"}
+    ranks[1].header = dataclasses.replace(ranks[1].header, root_cause_rules=rules)
+    assert only(ranks).root_cause == "storage"
+
+
+@pytest.mark.parametrize(("steps", "action"), [(0, "stop"), (10, "restart")])
+def test_a_missing_module_stops_only_a_job_that_never_trained(steps, action):
+    (rank,) = job(1, steps=steps)
+    finding = only([rank.raises("No module named 'x'", "other", "ModuleNotFoundError")])
+    assert (finding.root_cause, finding.action) == ("environment", action)
+
+
+@pytest.mark.parametrize(
+    ("reason", "expected"),
+    [(None, "unknown"), ("preempted", "preempted"), ("node failure", "host_lost")],
+)
+def test_a_kill_has_a_cause_only_on_the_schedulers_word(monkeypatch, reason, expected):
+    monkeypatch.setattr(lookup, "end_reason", lambda *_: reason)
+    monkeypatch.setattr(lookup, "expected_hosts", lambda _: ())
+    finding = only(job(job_id="slurm://7"))
+    assert (finding.root_cause, finding.action) == (expected, "restart")
+
+
+def attempts(*plans):
+    """Each plan is the first step, the step that fails, and the exception's type if any."""
+    ranks = []
+    for number, (first, last, kind) in enumerate(plans):
+        rank = Rank(0, 1, start=100 * number).steps(first, last).into(last, "forward")
+        ranks.append(rank.raises("bad", "forward", kind) if kind else rank.add(Event.HEARTBEAT))
+    return summary(ranks)
+
+
+def loop_actions(found):
+    return [finding.action for finding in found.findings if finding.kind == "crash_loop"]
+
+
+@pytest.mark.parametrize(
+    ("plans", "expected"),
+    [
+        ([(0, 30, "KeyError"), (20, 30, "KeyError"), (20, 30, "KeyError")], ["stop"]),
+        ([(20, 30, "MemoryError"), (20, 31, "MemoryError"), (20, 32, "MemoryError")], ["stop"]),
+        ([(20, 30, None)] * 3, ["stop"]),
+        ([(20, 30, "KeyError")] * 3 + [(20, 50, None)], ["none"]),
+        ([(20, 30, "KeyError")] * 2, []),
+        ([(0, 10, "KeyError"), (10, 20, "KeyError"), (20, 30, "KeyError")], []),
+        ([(20, 30, "KeyError"), (20, 30, "MemoryError"), (20, 30, "KeyError")], []),
+        ([(20, 30, None), (20, 25, None), (20, 28, None)], []),
+    ],
+)
+def test_a_crash_loop_is_one_cause_three_times_with_no_progress(plans, expected):
+    assert loop_actions(attempts(*plans)) == expected
+
+
+def test_advice_in_a_crash_loop_is_to_fix_its_cause():
+    advice = " ".join(item.message for item in attempts(*[(20, 30, "KeyError")] * 4).advice)
+    assert "Fix the cause of the crash loop" in advice
+    assert "Restart automatically" not in advice and "more often" not in advice
+
+
+def test_a_job_that_restarts_promptly_is_not_told_to_restart_automatically():
+    found = attempts((0, 10, "MemoryError"), (10, 20, "MemoryError"))
+    assert "already restarts promptly. Look for a leak" in found.advice[0].message
+
+
+def test_a_job_that_was_aborted_is_not_told_to_set_the_abort():
+    (rank,) = job(1)
+    rank.into(10, "forward").wait(300).add(Event.EXIT, code=124, kind="abort")
+    assert "abort_after_seconds ended the hang" in summary([rank]).advice[0].message
