@@ -79,12 +79,9 @@ class Timeline:
         self.header = header
         self.bounded = bounded
         self._use(State())
-        #: Set by `observe`: the present, and how far what the process did is known.
-        self.now: int | None = None
+        #: Set by `observe`: its liveness, and how far what the process did is known.
+        self.liveness = Liveness()
         self.seen = 0
-        self.stopped = False
-        self.stacks = ""
-        self.salvaged = False
         self.stall_archive = stall_archive.StallArchive(keep_each=not bounded)
         #: For the ledger, which keeps here what it need not work out again for the next summary.
         self.ledger_cache: Any = None
@@ -126,31 +123,24 @@ class Timeline:
         return max(self.state.alive, self.state.last)
 
     @property
-    def liveness(self) -> Liveness:
-        """What `observe` was last told."""
-        return Liveness(
-            now_ns=self.now,
-            is_current=self.seen == self.now,
-            is_suspended=self.stopped,
-            is_recovered=self.salvaged,
-            stacks=self.stacks,
-        )
+    def now(self) -> int | None:
+        """The present, or None if the process is over."""
+        return self.liveness.now_ns
 
-    def observe(self, now: Liveness | int | None, *, direct: bool = False) -> None:
-        """Say whether the process runs, and what else is known of it apart from its records.
+    @property
+    def stopped(self) -> bool:
+        """Whether the process is suspended."""
+        return self.liveness.is_suspended
 
-        Args:
-            now: Its liveness, or only the `now_ns` of that.
-            direct: With only a time, the `is_current` of its liveness.
-        """
-        if isinstance(now, Liveness):
-            self.stopped = now.is_suspended
-            self.salvaged = now.is_recovered
-            self.stacks = now.stacks
-            direct = now.is_current
-            now = now.now_ns
-        self.now = None if now is None else max(now, self.last_seen_ns)
-        self.seen = self.now if direct and self.now is not None else self.last_seen_ns
+    def observe(self, liveness: Liveness) -> None:
+        """Say whether the process runs, and what else is known of it apart from its records."""
+        self.seen = self.last_seen_ns
+        if liveness.now_ns is not None:
+            now_ns = max(liveness.now_ns, self.last_seen_ns)
+            liveness = replace(liveness, now_ns=now_ns)
+            if liveness.is_current:
+                self.seen = now_ns
+        self.liveness = liveness
 
     def epoch(self, mono_ns: int) -> float:
         """Return a time as epoch seconds."""
@@ -224,8 +214,6 @@ class Timeline:
         if self.bounded:
             self._forget(sum(map(len, batches)))
         return rollup
-
-    seal = roll_up
 
     def adopt(self, rollups: Sequence[tuple[Rollup, Replay]]) -> None:
         """Take rollups in place of their records. On ValueError, nothing was taken."""

@@ -7,7 +7,7 @@ import pytest
 from recorders import Event, _encoding
 from recorders.analysis.timeline import timeline as timeline_module
 from recorders.analysis.timeline.settings import StallLimits
-from recorders.analysis.timeline.timeline import Timeline
+from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.journal.writer import journal_bytes
 from tests.support.timelines import Process, running, spent, summarize, timeline
 
@@ -18,7 +18,7 @@ def losing(process, since, until):
     for entry, batch in zip(process.entries, _encoding.encode(process.entries, 1), strict=True):
         if not since < (entry.time_ns - start) / 1e9 < until:
             found.feed(batch)
-    found.observe(None)
+    found.observe(Liveness())
     return found
 
 

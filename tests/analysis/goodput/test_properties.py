@@ -12,7 +12,7 @@ from recorders import _encoding
 from recorders._encoding import RECORD, Batch
 from recorders.analysis.timeline import timeline as timeline_module
 from recorders.analysis.timeline.settings import StallLimits
-from recorders.analysis.timeline.timeline import Timeline
+from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.events import Event
 from recorders.journal import format
 from tests.support.simulator import EPOCH, SECOND
@@ -98,7 +98,7 @@ def sealed_at_random(process, dice, bounded=False):
             rollup = format.decode_rollup(frame.payload)[0]
             rollups.append((rollup, lambda found=(before, batches): found))
             before, batches = rollup.state, []
-    result.observe(None)
+    result.observe(Liveness())
     return result, rollups
 
 
@@ -138,7 +138,8 @@ def test_categories_are_never_negative_and_add_up_in_any_window(processes, dice)
 def test_windows_add_up_while_the_job_runs(processes, dice, direct):
     timelines = [timeline(process) for process in processes]
     for found, process in list(zip(timelines, processes, strict=True))[-dice.choice([1, 2]) :]:
-        found.observe(process.now + dice.choice([0, 3, 5000]) * SECOND, direct=direct)
+        now_ns = process.now + dice.choice([0, 3, 5000]) * SECOND
+        found.observe(Liveness(now_ns=now_ns, is_current=direct))
     assert_windows_add_up(timelines, borders(processes, dice, 2))
 
 
@@ -179,7 +180,7 @@ def test_chunks_rollups_and_order_of_reading_change_nothing(processes, dice):
         found.adopt(taken[: dice.randint(0, len(taken))])
         for batch in chopped(process, dice):
             found.feed(batch)
-        found.observe(None)
+        found.observe(Liveness())
     for since, until in [(None, None), borders(processes, dice, 2)]:
         expected = summarize(*plain, since=since, until=until)
         for timelines in (sealed, adopted, plain[::-1]):
@@ -199,7 +200,7 @@ def test_losing_any_records_still_leaves_windows_that_add_up(processes, dice):
                 found.feed(batch)
             if dice.random() < 0.2:
                 found.roll_up()
-        found.observe(None)
+        found.observe(Liveness())
     assert_windows_add_up(timelines, borders(processes, dice, 3))
 
 
@@ -211,5 +212,5 @@ def test_any_numbers_in_a_record_are_survived(numbers):
         # Most codes are unused, so fold them onto those that mean something.
         found.feed(Batch(index, RECORD.pack(time, argument, tag & ~0x7F | tag % 67)))
     found.roll_up()
-    found.observe(None)
+    found.observe(Liveness())
     summarize(found).to_dict()

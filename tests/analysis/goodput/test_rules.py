@@ -8,6 +8,7 @@ from recorders import Event
 from recorders.analysis.goodput import breakdown
 from recorders.analysis.goodput.build import build_rank_ledger
 from recorders.analysis.timeline.settings import StallLimits
+from recorders.analysis.timeline.timeline import Liveness
 from tests.support.timelines import Process, bill, running, spent, summarize, timeline
 
 both_ways = pytest.mark.parametrize("end_step", [True, False], ids=["END_STEP", "no END_STEP"])
@@ -409,7 +410,7 @@ def test_a_running_job_is_counted_to_now_and_a_reader_claims_nothing_for_unseen_
     process = Process().steps(1, 10).record(Event.START_STEP, 11).wait(0.5)
     assert spent(summarize(running(process))) == {"productive": 10.5}
     far_away = timeline(process)
-    far_away.observe(process.now)
+    far_away.observe(Liveness(now_ns=process.now))
     summary = summarize(far_away)
     assert (summary.outcome, spent(summary)) == ("running", {"productive": 10, "other": 0.5})
 
