@@ -113,8 +113,9 @@ class SpanTracker(SpanView):
         if not attempt:
             self.count("repeated_events" if state.attempts else "unpaired_events")
             return
-        mono_ns = self.advance(mono_ns)
+        # Advancing would forget since when it has been in unlabelled time.
         attempt.position = self.position(mono_ns)
+        mono_ns = self.advance(mono_ns)
         if state.stepping and not attempt.verdict:
             self._finish_step(mono_ns)
         attempt.progress = state.progress

@@ -30,6 +30,8 @@ RECENT = 50
 RECURRENCES = 5
 #: Raise this when the state or the rules that fill it change, and extend `_migrate`.
 REVISION = 2
+#: A shorter wait at an attempt's end is not worth a replay of the records.
+_SHORTEST_FINAL_WAIT_NS = 30 * 10**9
 
 
 class Totals(NamedTuple):
@@ -315,6 +317,10 @@ def _migrate(state: State) -> None:
     for attempt in state.attempts:
         if len(attempt.suspects) >= RECURRENCES:
             raise ValueError("its stalls may be recurring work")
+        died_unlabelled = attempt.verdict and attempt.position and attempt.position.phase == OTHER
+        idle_ns = attempt.end.time - attempt.progress if attempt.end else 0
+        if died_unlabelled and idle_ns > _SHORTEST_FINAL_WAIT_NS:
+            raise ValueError("how long it waited before it ended is not known")
         before = attempt.first_step_start
         after = attempt.end.totals if attempt.end else latest
         if before and any(after.get(n, 0) > before.totals.get(n, 0) for n in REINIT_PHASES):

@@ -554,3 +554,14 @@ def test_a_hooks_warning_is_shown_once():
     for process in processes * 2:
         process.record(Event.WARNING, details={"message": "I cannot tell steps apart."})
     assert summarize(*processes).warnings == ("I cannot tell steps apart.",)
+
+
+def test_a_collective_that_times_out_between_steps_is_a_stall_though_the_job_then_ends():
+    message = "Watchdog caught collective operation timeout: ran for 600012 milliseconds"
+    ranks = [Process(job={"rank": rank, "world_size": 2, "leader": not rank}) for rank in (0, 1)]
+    for process in ranks:
+        process.steps(1, 100, 2).wait(600)
+        process.record(Event.FAILURE, details={"type": "DistBackendError", "message": message})
+    summary = summarize(*(process.end() for process in ranks))
+    assert spent(summary) == {"productive": 200, "stall": 600}
+    assert bill(summary.incidents[0]) == (600, 0, 0, 0, 0)
