@@ -34,6 +34,16 @@ def _mark_current_exception() -> int:
     return mark
 
 
+def _replace_in_main(old: object, new: object) -> None:
+    """Replaces the `exit` of a script that began with `from sys import exit`.
+
+    Before Python 3.12, the original `sys.exit` makes no `SystemExit` object to read a code from.
+    """
+    names = getattr(sys.modules.get("__main__"), "__dict__", {})
+    if sys.version_info < (3, 12) and names.get("exit") is old:
+        names["exit"] = new
+
+
 def _is_interactive() -> bool:
     """Says whether the process is at a prompt, where it outlives an exception."""
     return hasattr(sys, "ps1")
@@ -73,6 +83,7 @@ class ExitHooks:
 
         self._our_exit = exit
         sys.exit = exit
+        _replace_in_main(self._exit, exit)
         sys.excepthook = self._on_exception
         exit_status.listen(self._on_system_exit)
         atexit.register(self._at_exit)
@@ -105,6 +116,7 @@ class ExitHooks:
             sys.excepthook = self._excepthook
         if sys.exit is self._our_exit:
             sys.exit = self._exit
+        _replace_in_main(self._our_exit, self._exit)
         if self._sigterm:
             self._sigterm.remove()
 

@@ -118,4 +118,5 @@ class Forwarder:
         return entries
 
 
+#: The name that `cli.watch` imports.
 Relay = Forwarder

@@ -66,6 +66,10 @@ ENDINGS = {
     "exit 3": ("start(); sys.exit(3)", 3, "failed", "exit code 3"),
     "exit with words": ("start(); sys.exit('no data')", 1, "failed", "exit code 1"),
     "SystemExit in the block": ("with start(): raise SystemExit(4)", 4, "failed", "exit code 4"),
+    "built-in exit": ("start(); exit(1)", 1, "failed", "exit code 1"),
+    "raised SystemExit": ("start()\ndef f(): raise SystemExit(6)\nf()", 6, "failed", "exit code 6"),
+    "raised SystemExit 0": ("start(); raise SystemExit", 0, "completed", None),
+    "exit imported early": ("from sys import exit; start(); exit(2)", 2, "failed", "exit code 2"),
     "exit that is caught": (
         "start()\ntry: sys.exit(2)\nexcept SystemExit: steps(3)",
         *(0, "completed", None),
