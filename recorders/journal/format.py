@@ -22,10 +22,6 @@ from recorders.errors import JournalError
 from recorders.events import Event
 from recorders.journal import validate
 from recorders.journal.annotations import from_json
-from recorders.journal.file_names import behind_name as behind_name
-from recorders.journal.file_names import new_id as new_id
-from recorders.journal.file_names import prefix_of as prefix_of
-from recorders.journal.file_names import stem_of as stem_of
 
 VERSION = 1
 #: Rollups are derived from the records. A reader ignores those of another version and replays the

@@ -67,9 +67,6 @@ def process_start_id(pid: int) -> str:
     return f"{_namespace('pid')}/{stat[_START_TIME]}" if stat else ""
 
 
-birth = process_start_id
-
-
 def process_state(pid: int, start_id: str) -> str | None:
     """Returns `alive`, `stopped` or `dead` for a local process, or None if it cannot be seen."""
     if not start_id or start_id.partition("/")[0] != _namespace("pid"):

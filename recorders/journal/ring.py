@@ -9,7 +9,6 @@ After the slots come the tables of names and notes, a few fixed fields, and the 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import mmap
 import os
@@ -41,8 +40,6 @@ _NAME_CELL = _CELL.size + _encoding.NAME_BYTES
 _NOTE_CELL = 32768
 #: Heartbeats' details keep to this many of the notes' cells, so they cannot push out a failure.
 _ROUTINE_CELLS = 2
-
-_PIECE = 1 << 16
 
 Buffer = mmap.mmap | bytearray
 
@@ -277,40 +274,3 @@ def _complete(marks: array[int], position: int) -> int:
     if sum(marks[:done]) == done * position + _SLOT * done * (done - 1) // 2:
         return done
     return next(index for index in range(done) if marks[index] != expected[index])
-
-
-class RingFile:
-    """A ring on tmpfs. Its lock, which the kernel drops at death, says that its owner lives."""
-
-    def __init__(self, directory: str, name: str, events: int, label: bytes) -> None:
-        """Raises OSError if the directory is missing or full, or cannot lock or map."""
-        self.path = os.path.join(directory, name + ".ring")
-        flags = os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW
-        self._lock = os.open(self.path, flags | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-            # The mapping has a descriptor of its own, or a forked child's copy of it would keep
-            # the lock held.
-            with open(os.open(self.path, flags), "r+b") as file:
-                # Writing, unlike touching a mapping, fails cleanly when tmpfs is full.
-                zeros, end = layout(events, label)
-                for offset in range(0, zeros, _PIECE):
-                    file.write(bytes(min(_PIECE, zeros - offset)))
-                file.write(end)
-                file.flush()
-                populate = getattr(mmap, "MAP_POPULATE", 0)
-                self.buffer = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | populate)
-            # So that no `record` meets a page fault.
-            pages = slice(0, zeros, mmap.PAGESIZE)
-            self.buffer[pages] = self.buffer[pages]
-        except BaseException:
-            self.release(remove=True)
-            raise
-
-    def release(self, *, remove: bool) -> None:
-        if remove:
-            with contextlib.suppress(OSError):
-                os.unlink(self.path)
-        if self._lock >= 0:
-            lock, self._lock = self._lock, -1
-            os.close(lock)

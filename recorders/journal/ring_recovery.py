@@ -20,8 +20,6 @@ from recorders.journal.stores.locations import is_url
 from recorders.journal.stores.spool import read_spool
 from recorders.journal.writer import write_tail
 
-__all__ = ["SPOOL", "STACKS", "FoundRing", "beside", "ring_label", "rings_of", "sweep"]
-
 #: A dead ring is left to its own run for this long, unless room is short.
 _SWEEP_AFTER_SECONDS = 600
 _GIVE_UP_AFTER_SECONDS = 7 * 86400

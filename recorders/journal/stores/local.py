@@ -7,13 +7,9 @@ import errno
 import os
 import time
 
-from recorders.journal.stores.base import Appender as Appender
-from recorders.journal.stores.base import Store as Store
-from recorders.journal.stores.base import Vanished as Vanished
+from recorders.journal.stores.base import Appender, Store, Vanished
 from recorders.journal.stores.locations import absolute_path
-from recorders.journal.stores.locations import is_url as is_url
-from recorders.journal.stores.locations import run_location as run_location
-from recorders.journal.stores.segments import SEGMENT_SUFFIX, SegmentedStore
+from recorders.journal.stores.segments import SEGMENT_SUFFIX
 
 #: The umask decides whether the group may write, so that a team can share a directory. Other users
 #: never may, whatever the umask.
@@ -23,16 +19,6 @@ DIRECTORY_MODE = 0o775
 _CHECK_SECONDS = 5.0
 #: How file systems say that they cannot rename or sync.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
-
-
-def open_store(location: str | os.PathLike[str]) -> Store:
-    """Takes a path, or a gs:// or s3:// URL. Raises ConfigError for one that cannot be used."""
-    location = os.fspath(location)
-    if is_url(location):
-        from recorders.journal.stores.bucket import Bucket
-
-        return SegmentedStore(Bucket(location))
-    return SegmentedStore(Directory(location))
 
 
 class Directory:
