@@ -31,6 +31,12 @@ class Group:
     #: None unless every run has a price.
     cost: float | None
 
+    @property
+    def largest_loss(self) -> str | None:
+        """The category of badput that took the most time, or None if none took any."""
+        lost = [name for name, seconds in self.seconds.items() if seconds and name != "productive"]
+        return max(lost, key=self.seconds.__getitem__, default=None)
+
 
 def group_by(summaries: Sequence[Summary], key: str) -> list[Group]:
     """Return a group for each value of a metadata key, the longest first.

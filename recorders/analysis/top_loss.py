@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from recorders.summary import Finding, Incident, Summary
@@ -29,12 +29,6 @@ class Loss:
     incidents: tuple[Incident, ...] = ()
     #: Set only if there are neither findings nor incidents.
     category: str | None = None
-
-
-def badput_by_size(seconds: Mapping[str, float]) -> list[tuple[str, float]]:
-    """Return each category but `productive` that took any time, the largest first."""
-    badput = [(name, amount) for name, amount in seconds.items() if amount and name != "productive"]
-    return sorted(badput, key=lambda item: -item[1])
 
 
 def top_loss(summary: Summary) -> Loss | None:
@@ -111,7 +105,7 @@ def _of_incidents(summary: Summary) -> Iterator[Loss]:
 
 def _of_categories(summary: Summary) -> Iterator[Loss]:
     """Yield each category, unless incidents explain most of it."""
-    for category, seconds in badput_by_size(summary.seconds):
+    for category, seconds in summary.largest_losses():
         explained_seconds = 0.0
         if field := _INCIDENT_FIELDS.get(category):
             explained_seconds = sum(getattr(incident, field) for incident in summary.incidents)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from recorders._text import duration
-from recorders.analysis.top_loss import badput_by_size, unsaved_at_death
+from recorders.analysis.top_loss import unsaved_at_death
 from recorders.report.formatting import amount, count, moment, money, percent, step_time
 from recorders.summary import Advice, Finding, Incident, Summary
 from recorders.summary.findings import ACTIONS, ROOT_CAUSES
@@ -197,7 +197,7 @@ def unsaved_work(summary: Summary) -> str | None:
 def categories(summary: Summary) -> list[tuple[str, float]]:
     """Return `productive` with its seconds, then each badput category, the largest first."""
     productive = ("productive", summary.seconds.get("productive", 0.0))
-    return [productive, *badput_by_size(summary.seconds)]
+    return [productive, *summary.largest_losses()]
 
 
 def step_parts(profile: StepProfile) -> dict[str, float]:

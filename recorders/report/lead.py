@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from recorders._text import duration
+from recorders.analysis.goodput.advice import REMEDIES
 from recorders.analysis.top_loss import Loss, top_loss
 from recorders.report import content
 from recorders.report.content import Lead
 from recorders.report.formatting import capitalized, count, incident_title, moment, percent
-from recorders.summary import Incident, Summary
+from recorders.summary import Finding, Incident, Summary
 from recorders.summary.categories import category
 
 #: The least gain in goodput for which another checkpoint interval is the thing to do.
@@ -60,7 +61,8 @@ def _category_lead(summary: Summary, name: str, cost: str, is_window: bool) -> L
 
 def _finding_lead(summary: Summary, loss: Loss, cost: str) -> Lead:
     finding = loss.findings[0]
-    action = content.finding_action(finding, summary) or _remedy(summary, loss.incidents)
+    steps = [content.finding_action(finding, summary), REMEDIES.get(finding.root_cause)]
+    action = " ".join(filter(None, steps)) or _remedy(summary, loss.incidents) or _look_at(finding)
     return Lead(
         label="Now" if finding.ongoing and finding.stops_progress else "Biggest loss",
         title=_repeated(finding.title, len(loss.findings)),
@@ -86,6 +88,16 @@ def _incident_lead(summary: Summary, incidents: Sequence[Incident], cost: str) -
         evidence=tuple(f"{duration(seconds)}: {part.meaning}." for part, seconds in parts),
         action=_remedy(summary, incidents),
     )
+
+
+def _look_at(finding: Finding) -> str | None:
+    """Say where to look for a cause that has no known remedy."""
+    if finding.rank is not None:
+        host = f" on {finding.host}" if finding.host else ""
+        return f"Look at what sets rank {finding.rank}{host} apart: its device, its load, its data."
+    if finding.step is not None:
+        return f"Look at what changed around step {finding.step}."
+    return None
 
 
 def _repeated(title: str, times: int) -> str:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.text import Text
 
 from recorders._text import duration
 from recorders.analysis.groups import Group
-from recorders.analysis.top_loss import badput_by_size
 from recorders.report import formatting
 from recorders.report.formatting import money, percent
 from recorders.report.screen import Cell, Column, Screen
@@ -18,10 +17,6 @@ from recorders.summary import Summary
 
 #: From this width on, a table has room for bars.
 _WIDE_SCREEN = 100
-
-
-def _largest_category(seconds: Mapping[str, float]) -> str:
-    return next((name for name, _ in badput_by_size(seconds)), "-")
 
 
 def print_runs(summaries: Sequence[Summary], console: Console) -> None:
@@ -47,7 +42,7 @@ def print_runs(summaries: Sequence[Summary], console: Console) -> None:
             Text("stalled", "red")
             if run.stalled
             else Text(run.outcome, OUTCOME_STYLES[run.outcome]),
-            _largest_category(run.seconds),
+            next((name for name, _ in run.largest_losses()), "-"),
             money(sum(run.cost.values())) if run.cost else "",
         ]
         for run in summaries
@@ -81,7 +76,7 @@ def print_groups(key: str, groups: Sequence[Group], console: Console) -> None:
                 str(len(group.runs)),
                 duration(group.elapsed_seconds),
                 formatting.amount(group.accelerator_hours),
-                _largest_category(group.seconds),
+                group.largest_loss or "-",
                 "" if group.cost is None else money(group.cost),
             ]
         )

@@ -12,7 +12,8 @@ from rich.text import Text
 
 from recorders._text import duration, printable
 from recorders.analysis.diagnosis import ranks as rank_attempts
-from recorders.analysis.diagnosis.exit_cause import death_of, last_sign
+from recorders.analysis.diagnosis.exit_cause import exit_cause_of, last_event_ns
+from recorders.analysis.diagnosis.phrases import ranges
 from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
 from recorders.analysis.timeline.histogram import median
 from recorders.report import content, formatting
@@ -61,7 +62,7 @@ def rank_states(ranks: Mapping[tuple[str, int], RankLedger]) -> list[RankState]:
 
 def _state(attempt: AttemptLedger) -> RankState:
     timeline = attempt.timeline
-    exit_cause = death_of(attempt)
+    exit_cause = exit_cause_of(attempt)
     state: str = attempt.outcome
     running = state == "running"
     if running:
@@ -69,8 +70,8 @@ def _state(attempt: AttemptLedger) -> RankState:
             state = "suspended"
         elif any(not stall.recovered for stall in attempt.stalls):
             state = "stalled"
-        elif attempt.until - last_sign(attempt) > _SILENT_DRAINS * (
-            rank_attempts.drain_of(attempt) or rank_attempts.SECOND
+        elif attempt.until - last_event_ns(attempt) > _SILENT_DRAINS * (
+            rank_attempts.flush_ns_of(attempt) or rank_attempts.SECOND
         ):
             state = "silent"
     job = timeline.job
@@ -160,7 +161,7 @@ def rank_table(
 
 def _row(group: Sequence[RankState], *, roles: bool) -> list[Text]:
     first = group[0]
-    ranks = rank_attempts.ranges(state.rank for state in group)
+    ranks = ranges(state.rank for state in group)
     ranks = ranks if len(ranks) <= 16 else f"{len(group):,} ranks"
     hosts = {state.host for state in group}
     steps = sorted({state.step for state in group if state.step is not None})

@@ -193,6 +193,8 @@ def test_the_first_screen_has_the_costliest_thing_with_cause_evidence_and_action
     error = {"type": "OutOfMemoryError", "message": "CUDA out of memory"}
     imported([line(0, "START_JOB"), *steps(0, 1, 90), line(90, "FAILURE", details=error)])
     js = show(browser, width=390)
+    assert browser.texts("#lead dt") == ["Cause", "Evidence", "Action"]
+    assert "ran out of memory" in browser.texts("#lead")[0]
     assert js("all('#lead')[0].getBoundingClientRect().bottom < innerHeight")
     assert "1 min 30 s of training was never saved" in browser.texts(".unsaved")[0]
     assert "No advice" not in js("document.body.innerText")

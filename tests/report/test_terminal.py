@@ -52,7 +52,7 @@ def test_an_eventful_run_fits_one_screen_and_says_what_it_left_out():
     rows = Text.from_ansi(screen(price_per_hour=40)).plain.splitlines()
     assert len(rows) < 24 and max(map(len, rows)) <= 80
     assert all(
-        any(word in row for row in rows) for word in ("█", "Biggest loss: ", "Advice:", "--all")
+        any(word in row for row in rows) for word in ("█", "loss: Crash", "Advice:", "--all")
     )
     everything = invoke("report", "runs/job", "--all").stdout
     assert all(found["message"] in everything for found in summary()["findings"])
@@ -82,9 +82,16 @@ def test_a_costly_finding_of_any_kind_leads_with_its_cause_evidence_and_action(k
         "  It happened.",
         f"  Cause: {ROOT_CAUSES['network']}.",
         "  Evidence: One fact. Another.",
-        f"  Action: {ACTIONS['exclude_host']}",
+        f"  Action: {ACTIONS['exclude_host']} Have the network checked.",
     ]
     assert text.count("It happened.") == 1
+
+
+def test_a_straggler_of_unknown_cause_leads_with_where_to_look():
+    imported([*steps(0, 1, 100), line(100, "END_JOB")])
+    finding = Finding("straggler", "id", "It is slow.", rank=3, host="n1", seconds=19)
+    text = printed(replace(recorders.summarize("runs/job"), findings=(finding,)))
+    assert "Cause: unknown.\n  Action: Look at what sets rank 3 on n1 apart" in text
 
 
 def test_a_category_leads_when_it_cost_the_most_and_its_advice_is_given_once():
@@ -106,6 +113,7 @@ def test_a_dead_run_says_how_much_work_was_never_saved():
     imported([*steps(0, 1, 60), *save, *steps(62, 61, 100)])
     text = invoke("report", "runs/job").stdout
     assert "Unsaved: 40.0 s of training was never saved since the last checkpoint" in text
+    assert "Biggest loss: Crash, 40.0 s" in text
 
 
 def test_a_window_says_so_and_keeps_the_attempts_numbers():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from recorders.analysis.diagnosis.ranks import ranges
+from recorders.analysis.diagnosis.phrases import ranges
 from recorders.report import content
 from recorders.report.html.document import preformatted
 from recorders.summary import Finding, Summary

@@ -70,7 +70,7 @@ def render(
     categories = content.categories(summary)[:_MAX_CATEGORIES]
     steps, values = read_series(run, summary, progress)
     value_charts, constant_values, other_values = _split_values(values)
-    heat = heat_map(run.ranks)
+    heat = heat_map(run.ranks, leader=run.leader_key)
     return render_template(
         "run.html",
         **header,
