@@ -199,9 +199,7 @@ def test_accelerate_skips_batches_of_a_measured_loader(optimizer, model):
 def test_lightning_fabric_rebuilds_a_measured_loader_and_it_is_still_measured(optimizer, model):
     fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu")
     loader = measure(DataLoader(DATA, batch_size=2), optimizer, model, run="job")
-    sampler = torch.utils.data.DistributedSampler(DATA, num_replicas=3, rank=0)
-    fabric._requires_distributed_sampler = lambda loader: True
-    fabric._get_distributed_sampler = lambda loader: sampler
+    fabric.strategy.distributed_sampler_kwargs = {"num_replicas": 3, "rank": 0}
     train(fabric.setup_dataloaders(loader), optimizer, model)
 
     assert finished().phase_counts["data_loading"] >= 1

@@ -6,7 +6,6 @@ import abc
 import copy
 import functools
 import types
-import typing
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -51,6 +50,9 @@ class Proxy:
     """Holds no state of the loader's: every attribute is read from and written to the original."""
 
     _recorders_has_class = False
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the original class from hearing of its new subclass, which it might register."""
 
     def __getattribute__(self, name: str) -> Any:
         if name in _WRAPPER_NAMES:
@@ -175,10 +177,6 @@ def _native_bases(kind: type) -> list[type]:
 
 
 def _can_subclass(kind: type) -> bool:
-    """Returns False if a subclass would need native state, or could end up in a registry."""
-    if _native_bases(kind) or type(kind) not in _PLAIN_METACLASSES or issubclass(kind, Proxy):
-        return False
-    return not any(
-        "__init_subclass__" in vars(base) and base.__module__ != typing.__name__
-        for base in kind.__mro__[:-1]
-    )
+    """Returns False if a subclass would need native state, or a metaclass could register it."""
+    is_plain = type(kind) in _PLAIN_METACLASSES and not issubclass(kind, Proxy)
+    return is_plain and not _native_bases(kind)
