@@ -29,11 +29,12 @@ GIL_ABORT_STATUS = 1
 #: A countdown is this many waits. Linux does not count a suspension against a wait, and where a
 #: freeze is counted, as in a paused virtual machine, it uses up only one of them.
 _WAITS = 8
-_MAX_CALLS = 2 * _WAITS + 24
+_MAX_CALLS = 2 * _WAITS + 32
 _LONGEST_WAIT_SECONDS = 1e8
 #: The timer is reset once this share of its time has passed, and is set longer by as much.
 _SLACK = 0.25
 _SIGSET_BYTES = 128
+_SIGACTION_BYTES = 256
 _HEADING_BYTES = 64
 
 
@@ -114,6 +115,8 @@ class GilTimer(BackgroundThread):
         self._stopping = self._memory.new(ctypes.c_size_t)
         self._signal_set = self._memory.allocate(_SIGSET_BYTES)
         self._memory.libc.sigaddset(ctypes.c_void_p(self._signal_set), self._signal)
+        self._our_action = self._memory.allocate(_SIGACTION_BYTES)
+        self._displaced_action = self._memory.allocate(_SIGACTION_BYTES)
         self._stages = [self._new_stage(dump_seconds, dump_seconds)]
         self._aborts = abort_seconds is not None
         if abort_seconds is not None:
@@ -141,6 +144,7 @@ class GilTimer(BackgroundThread):
         with self._lock:
             if self._countdowns and not self._stopping.value:
                 faulthandler.register(self._signal, descriptor, all_threads=True)
+                self._memory.libc.sigaction(self._signal, None, ctypes.c_void_p(self._our_action))
                 self._is_registered = True
                 self._descriptor = descriptor
         self.reset()
@@ -219,13 +223,17 @@ class GilTimer(BackgroundThread):
         self._loaded_at = time.monotonic()
 
     def _dump_calls(self, stage: _Stage) -> list[Call]:
-        if self._descriptor < 0 or self._is_signal_taken():
+        if self._descriptor < 0:
             return []
         return [
             ("write", self._descriptor, stage.heading_address, stage.heading_bytes),
+            # Anyone may have reset the signal since, as Lightning does to all of them after `fit`,
+            # and its default action would kill the process.
+            ("sigaction", self._signal, self._our_action, self._displaced_action),
             ("raise", self._signal),
             # faulthandler's handler runs here. The next call blocks the signal again.
             ("pthread_sigmask", signal.SIG_UNBLOCK, self._signal_set, 0),
+            ("sigaction", self._signal, self._displaced_action, 0),
             ("memset", ctypes.addressof(self._dumped), 1, 1),
         ]
 

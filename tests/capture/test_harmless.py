@@ -319,3 +319,21 @@ def test_many_stalls_keep_the_log_and_the_stored_stacks_small(caplog):
         log.warn("step", step, 10**9)
     sizes = [len(entry.details["stacks"]) for entry in only(Event.STALL)]
     assert min(sizes[:20]) > 1000 >= max(sizes[20:]) > 0 and len(caplog.messages) == 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("handler", ["signal.SIG_DFL", "lambda *_: print('called')"])
+def test_the_gil_timer_works_and_harms_nothing_after_every_signal_was_set_anew(handler):
+    result = run(f"""
+        import ctypes, glob
+        start(stall_after_seconds=1).flush()
+        time.sleep(0.3)
+        for number in range(signal.SIGRTMIN, signal.SIGRTMAX + 1):
+            signal.signal(number, {handler})
+        (stacks,) = glob.glob("runs/job/*.stacks")
+        def native():
+            ctypes.PyDLL(None).sleep(2)
+        while "in native" not in open(stacks).read():
+            native()
+    """)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
