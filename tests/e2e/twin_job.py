@@ -48,6 +48,7 @@ _CAP_SYS_ADMIN = 21
 _CAP_SYS_RESOURCE = 24
 _CAPABILITY_VERSION = 0x20080522
 _UNUSED_USER = 54321
+_DESCRIPTOR_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 @register_recorder("raising")
@@ -119,7 +120,7 @@ def limit_descriptors(spare):
     os.close(lowest_free)
     highest = max(map(int, os.listdir("/proc/self/fd")))
     limit = highest + spare if spare else lowest_free
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, _DESCRIPTOR_LIMITS[1]))
 
 
 def fill_stderr():
@@ -170,7 +171,9 @@ def run_job(mix, keys, note):
     if keys and mix["small_tmpfs"]:
         start_other_ranks(keys)
     model, optimizer, loader = build(mix["seed"], mix["workers"])
-    # Registered first, so that it runs after our last upload and export.
+    # PyTorch's own exit handlers, which run after ours, fail without descriptors.
+    atexit.register(resource.setrlimit, resource.RLIMIT_NOFILE, _DESCRIPTOR_LIMITS)
+    # Registered early, so that it runs after our last upload and export.
     atexit.register(lambda: note(at_exit=fingerprint(model)))
     if keys:
         loader = pytorch.measure(loader, optimizer, model, **keys)

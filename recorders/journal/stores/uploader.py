@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from recorders._threads import BackgroundThread
@@ -12,6 +14,8 @@ from recorders._threads.throttled_log import ThrottledLog
 from recorders.journal.stores.base import Store
 from recorders.journal.stores.segments import Segment
 from recorders.journal.stores.spool import Spool
+
+_log = logging.getLogger("recorders")
 
 #: What is kept in memory through an outage. Beyond it, the journal thread holds and then drops.
 SPOOL_BYTES = 64 << 20
@@ -33,7 +37,14 @@ class _Published(NamedTuple):
 class Uploader:
     """An `Appender` whose `append` does no network I/O."""
 
-    def __init__(self, store: Store, name: str, spool: str | None, interval: float) -> None:
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        spool: str | None,
+        interval: float,
+        warn: Callable[..., object] = _log.warning,
+    ) -> None:
         """Starts the upload thread.
 
         Args:
@@ -41,6 +52,7 @@ class Uploader:
             name: The file that the segments make up.
             spool: The path of a file that keeps what is not yet uploaded, or None for no file.
             interval: Seconds between uploads.
+            warn: Logs a failure. It takes what `Logger.warning` takes.
         """
         self._store = store
         self._name = name
@@ -57,7 +69,7 @@ class Uploader:
         #: Set to upload before the interval is over.
         self._upload_now = threading.Event()
         self._uploaded = threading.Condition(self._lock)
-        self._log = ThrottledLog(f"Uploading the journal to {store.location}")
+        self._failures = ThrottledLog(f"Uploading the journal to {store.location}", warn)
         self._thread = BackgroundThread("upload", self._serve)
         self._thread.start()
 
@@ -120,9 +132,9 @@ class Uploader:
         except Exception as error:
             # One failure at exit is usual: the library closes its session before we are done.
             if not self._closing.is_set():
-                self._log.failed(error)
+                self._failures.failed(error)
             return False
-        self._log.succeeded()
+        self._failures.succeeded()
         return True
 
     def _upload(self) -> bool:
