@@ -38,6 +38,7 @@ class ProcessFiles:
         self.run_dir = run_dir
         self.store = store
         self.stacks = stacks
+        self._log = log
         self._upload_seconds = config.upload_seconds
         self._uses_segments = uses_segments
         self._stem = file_names.stem_of(header)
@@ -68,7 +69,9 @@ class ProcessFiles:
         journal: Appender
         if self._uses_segments:
             spool = self._beside_ring(ring_file.SPOOL)
-            journal = Uploader(self.store, name, spool, self._upload_seconds)
+            journal = Uploader(
+                self.store, name, spool, self._upload_seconds, warn=self._log.warning
+            )
             stacks_path = self._beside_ring(ring_file.STACKS)
             stacks_mode = ring_file.PRIVATE_MODE
         else:
