@@ -195,6 +195,16 @@ class Summary:
     slice_efficiency: float | None = None
     #: Time between `start` and `end` that the reader left out. It is not in `elapsed_seconds`.
     excluded_seconds: float = 0.0
+    #: Productive time beyond the run's own healthy pace, from slowdowns and stragglers. Noise is
+    #: not counted, and no second is counted twice.
+    slow_step_seconds: float = 0.0
+
+    @property
+    def effective_goodput(self) -> float:
+        """Productive time less `slow_step_seconds`, over elapsed time, from 0 to 1."""
+        if not self.elapsed_seconds:
+            return self.goodput
+        return max(0.0, self.goodput - self.slow_step_seconds / self.elapsed_seconds)
 
     def largest_losses(self) -> list[tuple[str, float]]:
         """Return the categories of badput that took any time, with their seconds, largest first."""
@@ -205,6 +215,7 @@ class Summary:
         """Strict JSON values, as `recorders report --json` prints them."""
         data = asdict(self)
         del data["nanoseconds"], data["process_step_time"], data["step_time"]["buckets"]
+        data["effective_goodput"] = self.effective_goodput
         return {key: strict_json(value) for key, value in data.items()}
 
 
