@@ -33,7 +33,7 @@ class LiveSummary:
         self._is_refreshing = False
 
     def refresh(self) -> Summary:
-        """Drains the ring, and returns the summary of everything recorded so far."""
+        """Drains the ring, and returns the summary so far, or the last one if that fails."""
         with self._drain.lock:
             if self._is_refreshing:
                 return self._latest  # A signal handler has interrupted this very method.
@@ -42,6 +42,9 @@ class LiveSummary:
                 self._drain.record_status()
                 self._drain.drain()
                 self._latest = self._build()
+            except Exception as error:
+                # At a limit on open files, for one, the analysis cannot be imported.
+                self._drain.count_error(error)
             finally:
                 self._is_refreshing = False
             return self._latest

@@ -160,6 +160,16 @@ def use_shared_memory():
         os.posix_fallocate(file.fileno(), 0, LOADER_BYTES)
 
 
+def count_steps_seen():
+    """Asks for a summary, which at a descriptor limit must not raise but may be out of date."""
+    measurement.current().summary()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, _DESCRIPTOR_LIMITS)
+    steps = measurement.current().summary().last_step
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    return steps
+
+
 def run_job(mix, keys, note):
     """Trains, and passes `note` what the twins must agree on. With no `keys`, nothing records."""
     if mix["full_pipe"]:
@@ -191,7 +201,7 @@ def run_job(mix, keys, note):
     if mix["spare_descriptors"]:
         torch.save(model.state_dict(), f"checkpoint-{os.getpid()}.pt")
     if keys:
-        note(steps_seen=measurement.current().summary().last_step)
+        note(steps_seen=count_steps_seen())
     note(trained=fingerprint(model))
     end_job(mix["ending"], note)
 

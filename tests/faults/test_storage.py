@@ -145,7 +145,7 @@ def test_a_journal_that_is_tampered_with_is_carried_on(fault, monkeypatch):
     eventually(lambda: path.stat().st_size > len(saved) + 100)
     if fault == "moved back":
         with monkeypatch.context() as patch:
-            patch.setattr(store, "_make_directories", lambda path: None)
+            patch.setattr(store, "make_directories", lambda path: None)
             os.rename(RUN, "aside")
             eventually(lambda: running.summary().counters)
             os.rename("aside", RUN)
@@ -231,9 +231,11 @@ def test_a_mount_that_never_answers_does_not_hold_the_start_or_the_exit(launch, 
 @pytest.mark.parametrize("fault", ["missing", "full"])
 def test_without_tmpfs_events_go_through_memory(launch, request, fault):
     disk = request.getfixturevalue("disk") if fault == "full" else None
+    if disk:
+        disk.fill()
     job = launch(disk.prefix if disk else ())
     job(f"start(ring_dir={disk.path if disk else 'missing'!r}); train(100, loss=1.0)")
-    assert not disk or not disk.run("ls", "-A", disk.path)
+    assert not disk or disk.run("ls", "-A", disk.path) == "filler\n"
     eventually(lambda: os.path.isdir(RUN) and job("ring_writer.current().ring.saved") > 300)
     job.kill()
     assert job.log.count("\n") == 1 and "Set ring_dir" in job.log
@@ -243,6 +245,7 @@ def test_without_tmpfs_events_go_through_memory(launch, request, fault):
 
 
 def test_a_tmpfs_that_fills_later_does_not_touch_the_ring(launch, disk):
+    disk.remount("size=112m")  # The least that allows a ring of this size.
     job = launch(disk.prefix)
     job(f"start(ring_dir={disk.path!r}, ring_events=32768)")
     disk.fill()
