@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 
+from recorders.capture import torchrun_error_file
 from recorders.capture.parts import Parts
 from recorders.events import Event
+from recorders.summary import Summary
 
 #: The shares of the remaining time that may go on each wait.
 _TENSORS_SHARE = 0.2
@@ -37,6 +40,7 @@ def finish(
         log_counters: Logs the counters that have not been logged yet.
     """
     drain = parts.drain
+    failed: list[Summary] = []
 
     def seconds_left(share: float = 1.0) -> float:
         return max(0.0, deadline - time.monotonic()) * share
@@ -46,6 +50,11 @@ def finish(
         if drain.timeline.open_attempt:
             drain.reader.write_own(Event.END_JOB, stopped_mono_ns)
             drain.catch_up(deadline)
+
+    def summarize_failure() -> None:
+        attempts = drain.timeline.state.attempts
+        if attempts and attempts[-1].verdict == "failed":
+            failed.append(parts.summary.for_export())
 
     def export_finally() -> None:
         drain.catch_up(deadline)
@@ -63,6 +72,10 @@ def finish(
     drain.reader.is_hurried = True
     # First, so that the job has ended even if the process is killed during the waits below.
     guarded(end_job)
+    if os.environ.get(torchrun_error_file.ERROR_FILE_VARIABLE):
+        guarded(summarize_failure)
+        for summary in failed:
+            torchrun_error_file.report_failure(summary)
     parts.writer.tensors.stop(seconds_left(_TENSORS_SHARE))
     parts.history.wait_for_first_try(seconds_left(_HISTORY_SHARE))
     parts.history.stop()

@@ -9,13 +9,15 @@ from recorders._text import printable
 from recorders.analysis.diagnosis.endings import Ending
 from recorders.analysis.diagnosis.evidence import Detection
 from recorders.analysis.diagnosis.phrases import common
-from recorders.analysis.diagnosis.ranks import RankAttempt
+from recorders.analysis.diagnosis.ranks import SECOND, RankAttempt
+from recorders.analysis.diagnosis.root_causes.stderr import saved_by_supervisor
 from recorders.summary.findings import ROOT_CAUSES, Finding
 
 #: This many attempts in a row make a loop. Two may be chance.
 LOOP_ATTEMPTS = 3
 #: Another start, or another host, mends these however often they come.
 _NEVER_LOOP = ("preempted", "host_lost", "gpu_hardware")
+_START_UP_NS = 600 * SECOND
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ def _repeats(earlier: list[_Failure], failure: _Failure, ending: Ending) -> bool
     if not attempt.ledger.state.numbered and attempt.step is not None:
         # Steps without numbers count from zero in every attempt, so they show no progress.
         return False
+    if _may_have_trained(attempt) or _may_have_trained(previous.attempt):
+        return False
     if is_vague:
         # Kills and lost peers may be a series of preemptions, but those do not pick one step.
         return attempt.step is not None and attempt.step == previous.attempt.step
@@ -67,6 +71,12 @@ def _repeats(earlier: list[_Failure], failure: _Failure, ending: Ending) -> bool
     ledger = attempt.ledger
     has_saved = ledger.end.saves > ledger.start.saves
     return not has_saved and _began_alike(attempt, previous.attempt)
+
+
+def _may_have_trained(attempt: RankAttempt) -> bool:
+    """Return whether a command that records nothing ran long enough to have made progress."""
+    is_long = attempt.last_seen_ns - attempt.start_ns > _START_UP_NS
+    return is_long and bool(saved_by_supervisor(attempt).get("recorded_nothing"))
 
 
 def _began_alike(attempt: RankAttempt, previous: RankAttempt) -> bool:

@@ -17,6 +17,7 @@ from recorders.analysis.diagnosis.evidence import Detection, RunView, SchedulerF
 from recorders.analysis.diagnosis.hangs.detect import find_hangs
 from recorders.analysis.diagnosis.ranks import RankKey, align_attempts
 from recorders.analysis.diagnosis.root_causes.explain import explain
+from recorders.analysis.diagnosis.root_causes.stderr import saved_details
 from recorders.analysis.goodput.attempts import RankLedger
 from recorders.summary import Finding
 
@@ -116,7 +117,7 @@ def _add_scheduler_facts(run: RunView, endings: list[Ending], facts: SchedulerFa
 def _finish(detection: Detection, run: RunView) -> Finding:
     """Explain a detection, and word its message."""
     sentences = [detection.describe(detection)]
-    details = detection.finding.details
+    details = {**detection.finding.details, **saved_details(detection)}
     if detection.absence:
         sentences.append(detection.absence.sentence)
     if detection.scheduler_reason:

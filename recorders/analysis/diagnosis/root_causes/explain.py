@@ -12,6 +12,7 @@ from recorders.analysis.diagnosis.hangs.stack_groups import innermost_user_line
 from recorders.analysis.diagnosis.phrases import subject
 from recorders.analysis.diagnosis.ranks import RankAttempt
 from recorders.analysis.diagnosis.root_causes.classify import classify
+from recorders.analysis.diagnosis.root_causes.stderr import oom_kill_clues, stderr_clues
 from recorders.summary.findings import Action, RootCause
 
 _SCHEDULER_CAUSES: dict[str, RootCause] = {
@@ -151,6 +152,8 @@ CLUE_SOURCES: tuple[Callable[[Detection, RunView], Iterable[Clue]], ...] = (
     _exit_clues,
     _error_clues,
     _scheduler_clues,
+    oom_kill_clues,
+    stderr_clues,
     _early_end_clues,
     _detector_clues,
     _absence_clues,

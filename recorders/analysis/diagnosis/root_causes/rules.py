@@ -62,7 +62,7 @@ RULES = (
         r"unable to (write to file|mmap \d+ bytes from file|open shared memory object) </?torch_"
         r"(?!.*too many open files)",
         r"unable to allocate shared memory|(/dev/shm|nccl).{0,400}no space left",
-        r"DataLoader worker .{0,40}killed by signal: Bus error",
+        r"DataLoader worker .{0,40}killed by signal: Bus error|failed to extend /dev/shm",
     ),
     # PyTorch's CPU allocator, NumPy, Arrow, C++, libc, Ray, Linux, Slurm and Kubernetes.
     _rule(
