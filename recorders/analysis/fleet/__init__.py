@@ -1,0 +1,1 @@
+"""Many runs: what they cost together, and which hosts are to blame."""
