@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from recorders.summary.findings import RootCause
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeekUse:
@@ -42,7 +44,7 @@ class Loss:
     #: An incident's kind or a finding's.
     kind: str
     time: float
-    root_cause: str
+    root_cause: RootCause
     #: Where the culprit ran, if one was found.
     host: str | None
     gpu: str | None

@@ -12,6 +12,7 @@ from recorders.analysis.fleet.facts import Loss, RunFacts, WeekUse
 from recorders.analysis.fleet.suspects import Machine, judge_gpus, judge_hosts
 from recorders.errors import ConfigError
 from recorders.summary import strict_json
+from recorders.summary.findings import RootCause
 
 #: The key that groups by week.
 WEEK = "week"
@@ -49,7 +50,7 @@ class Group:
 class Cause:
     """What one root cause cost."""
 
-    root_cause: str
+    root_cause: RootCause
     incidents: int
     slow_findings: int
     accelerator_hours: float
@@ -149,7 +150,7 @@ def _groups(runs: Sequence[RunFacts], key: str) -> tuple[Group, ...]:
 
 
 def _causes(losses: Iterable[Loss]) -> tuple[Cause, ...]:
-    losses_by_cause: defaultdict[str, list[Loss]] = defaultdict(list)
+    losses_by_cause: defaultdict[RootCause, list[Loss]] = defaultdict(list)
     for loss in losses:
         losses_by_cause[loss.root_cause].append(loss)
     causes = [

@@ -1,0 +1,186 @@
+"""Reduces a run to the facts that a fleet report needs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from recorders._text import duration
+from recorders.analysis.fleet.facts import AttemptFacts, HostUse, Loss, RunFacts, WeekUse
+from recorders.analysis.metadata import flatten, value_text
+from recorders.job.model import Job
+from recorders.job.slurm.lookup import queue_period
+from recorders.runs.run import Run
+from recorders.summary import Attempt, Finding, Summary
+
+_SLURM_LABELS = {
+    "slurm.user": "SLURM_JOB_USER",
+    "slurm.account": "SLURM_JOB_ACCOUNT",
+    "slurm.partition": "SLURM_JOB_PARTITION",
+    "slurm.job_name": "SLURM_JOB_NAME",
+}
+_WEEK = timedelta(weeks=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Period:
+    """The time that a fleet report covers, in epoch seconds."""
+
+    since: float | None = None
+    until: float | None = None
+    exclude: Sequence[tuple[float, float]] = ()
+    #: As for `summarize`.
+    rates: Mapping[str, Any] = field(default_factory=dict)
+
+    def summary(self, run: Run, since: float | None = None, until: float | None = None) -> Summary:
+        """Returns the run's summary for this period, or for a part of it."""
+        since = self.since if since is None else since
+        until = self.until if until is None else until
+        return run.summary(since, until, exclude=self.exclude, **self.rates)
+
+
+def run_facts(run: Run, name: str, period: Period) -> RunFacts | None:
+    """Returns the facts about a run that has been read, or None if it has no time in the period."""
+    summary = period.summary(run)
+    if summary.start is None or summary.end is None or not summary.attempts:
+        return None
+    labels = {key: value_text(value) for key, value in flatten(summary.metadata)}
+    for label, variable in _SLURM_LABELS.items():
+        if variable in run.leader.variables:
+            labels[label] = run.leader.variables[variable]
+    return RunFacts(
+        name=name,
+        outcome=summary.outcome,
+        start=summary.start,
+        end=summary.end,
+        labels=labels,
+        weeks=tuple(_weeks(run, period, summary, summary.start, summary.end)),
+        attempts=tuple(_attempts(run, summary, summary.start, summary.end)),
+        losses=(*_incident_losses(summary), *_slowness_losses(summary)),
+        hosts=tuple(_host_uses(run, summary, summary.start, summary.end)),
+    )
+
+
+def _weeks(run: Run, period: Period, whole: Summary, start: float, end: float) -> Iterator[WeekUse]:
+    first_day = datetime.fromtimestamp(start, timezone.utc)
+    monday = first_day.replace(hour=0, minute=0, second=0, microsecond=0)
+    monday -= timedelta(days=monday.weekday())
+    while monday.timestamp() < end:
+        since = max(start, monday.timestamp())
+        until = min(end, (monday + _WEEK).timestamp())
+        part = whole if (since, until) == (start, end) else period.summary(run, since, until)
+        productive_seconds = part.seconds.get("productive", 0.0)
+        slow_share = part.slow_step_seconds / productive_seconds if productive_seconds else 0.0
+        yield WeekUse(
+            week=monday.date().isoformat(),
+            accelerator_hours=part.accelerator_hours,
+            productive_accelerator_hours=part.productive_accelerator_hours,
+            slow_accelerator_hours=slow_share * part.productive_accelerator_hours,
+        )
+        monday += _WEEK
+
+
+def _attempts(run: Run, summary: Summary, start: float, end: float) -> Iterator[AttemptFacts]:
+    previous_end = start
+    for attempt in summary.attempts:
+        began = min(max(attempt.start, previous_end), end)
+        job = run.leader_ledger.attempts[attempt.number - 1].timeline.job
+        queue_seconds = _queue_seconds(job, attempt, previous_end, began)
+        yield AttemptFacts(
+            number=attempt.number,
+            start=attempt.start,
+            end=attempt.end,
+            outcome=attempt.outcome,
+            reason=attempt.reason,
+            job_id=attempt.job_id,
+            accelerators=attempt.accelerators,
+            downtime_seconds=began - previous_end - (queue_seconds or 0.0),
+            queue_seconds=queue_seconds,
+        )
+        previous_end = max(attempt.end, previous_end)
+
+
+def _queue_seconds(job: Job, attempt: Attempt, gap_start: float, gap_end: float) -> float | None:
+    """Returns the part of the gap before an attempt that its job spent in Slurm's queue."""
+    if gap_end <= gap_start or not job.job_id.startswith("slurm://"):
+        return None
+    queued = queue_period(job, attempt.start, attempt.end)
+    if queued is None:
+        return None
+    return max(0.0, min(queued[1], gap_end) - max(queued[0], gap_start))
+
+
+def _incident_losses(summary: Summary) -> Iterator[Loss]:
+    findings = {finding.id: finding for finding in summary.findings}
+    for incident in summary.incidents:
+        if incident.kind == "pause":
+            continue
+        finding = findings.get(incident.finding_id or "")
+        accelerators = summary.attempts[incident.attempt].accelerators
+        description = f"A {incident.kind} ({incident.cause}) cost {duration(incident.seconds)}."
+        yield Loss(
+            kind=incident.kind,
+            time=incident.time,
+            root_cause=incident.root_cause,
+            host=incident.host,
+            gpu=_blamed_gpu(finding),
+            seconds=incident.seconds,
+            accelerator_hours=incident.seconds * accelerators / 3600,
+            is_incident=True,
+            is_failure=incident.kind != "stall",
+            message=finding.message if finding else description,
+        )
+
+
+def _slowness_losses(summary: Summary) -> Iterator[Loss]:
+    for finding in summary.findings:
+        if finding.kind not in ("straggler", "slowdown") or finding.time is None:
+            continue
+        earlier = [attempt for attempt in summary.attempts if attempt.start <= finding.time]
+        accelerators = (earlier or summary.attempts[:1])[-1].accelerators
+        yield Loss(
+            kind=finding.kind,
+            time=finding.time,
+            root_cause=finding.root_cause,
+            # A slowdown of the whole job is no one host's.
+            host=finding.host if finding.kind == "straggler" else None,
+            gpu=_blamed_gpu(finding),
+            seconds=finding.seconds,
+            accelerator_hours=finding.seconds * accelerators / 3600,
+            is_incident=False,
+            is_failure=False,
+            message=finding.message,
+        )
+
+
+def _blamed_gpu(finding: Finding | None) -> str | None:
+    gpu = finding.details.get("gpu") if finding else None
+    return gpu if isinstance(gpu, str) else None
+
+
+def _host_uses(run: Run, summary: Summary, start: float, end: float) -> Iterator[HostUse]:
+    """Yields each host's periods of use. The ranks that share a host make one period."""
+    periods_by_host: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+    for ledger in run.ranks.values():
+        for attempt in ledger.attempts:
+            timeline = attempt.timeline
+            first = max(start, timeline.epoch(attempt.start.time))
+            last = min(end, timeline.epoch(attempt.until))
+            if timeline.job.host and first < last:
+                periods_by_host[timeline.job.host].append((first, last))
+    for host, periods in sorted(periods_by_host.items()):
+        for first, last in _merged(periods):
+            yield HostUse(host=host, start=first, end=last)
+
+
+def _merged(periods: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    merged: list[tuple[float, float]] = []
+    for start, end in sorted(periods):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((start, end))
+    return merged
