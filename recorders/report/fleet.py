@@ -135,10 +135,10 @@ def print_fleet(fleet: Fleet, console: Console, *, everything: bool = False) -> 
     """
     screen = Screen(console)
     opening = [Text(headline(fleet), "bold"), Text(period(fleet), "dim")]
-    opening += map(Text, conclusions(fleet))
+    opening += map(screen.text, conclusions(fleet))
     blocks = [[line for sentence in opening for line in screen.sentence(sentence)]]
     for name, evidence in suspects(fleet)[: None if everything else _NAMED_SUSPECTS]:
-        sentences = [Text(f"Suspect: {name}", "bold red"), *map(Text, evidence)]
+        sentences = [screen.text(f"Suspect: {name}", "bold red"), *map(screen.text, evidence)]
         blocks.append([line for sentence in sentences for line in screen.sentence(sentence)])
     for table in tables(fleet):
         if not table.rows:
@@ -147,7 +147,7 @@ def print_fleet(fleet: Fleet, console: Console, *, everything: bool = False) -> 
         columns = [Column(table.headings[0], flexible=True)]
         columns += [Column(heading, "right") for heading in table.headings[1:]]
         rows = [[name, *(text for text, _ in figures)] for name, figures in shown]
-        block = [*screen.sentence(Text(table.title, "bold")), *screen.table(columns, rows)]
+        block = [*screen.sentence(screen.text(table.title, "bold")), *screen.table(columns, rows)]
         if hidden := len(table.rows) - len(shown):
             block.append(Text(f"{hidden} more with --all", "dim"))
         blocks.append(block)

@@ -41,9 +41,12 @@ class Period:
         until = self.until if until is None else until
         return run.summary(since, until, exclude=self.exclude, **self.rates)
 
+    def facts(self, run: Run) -> RunFacts | None:
+        """Returns the facts about a run that has been read, or None if it has no time here."""
+        return _facts(run, self)
 
-def run_facts(run: Run, name: str, period: Period) -> RunFacts | None:
-    """Returns the facts about a run that has been read, or None if it has no time in the period."""
+
+def _facts(run: Run, period: Period) -> RunFacts | None:
     summary = period.summary(run)
     if summary.start is None or summary.end is None or not summary.attempts:
         return None
@@ -52,7 +55,7 @@ def run_facts(run: Run, name: str, period: Period) -> RunFacts | None:
         if variable in run.leader.variables:
             labels[label] = run.leader.variables[variable]
     return RunFacts(
-        name=name,
+        name=run.name,
         outcome=summary.outcome,
         start=summary.start,
         end=summary.end,
@@ -60,7 +63,7 @@ def run_facts(run: Run, name: str, period: Period) -> RunFacts | None:
         weeks=tuple(_weeks(run, period, summary, summary.start, summary.end)),
         attempts=tuple(_attempts(run, summary, summary.start, summary.end)),
         losses=(*_incident_losses(summary), *_slowness_losses(summary)),
-        hosts=tuple(_host_uses(run, summary, summary.start, summary.end)),
+        hosts=tuple(_host_uses(run, summary.start, summary.end)),
     )
 
 
@@ -161,7 +164,7 @@ def _blamed_gpu(finding: Finding | None) -> str | None:
     return gpu if isinstance(gpu, str) else None
 
 
-def _host_uses(run: Run, summary: Summary, start: float, end: float) -> Iterator[HostUse]:
+def _host_uses(run: Run, start: float, end: float) -> Iterator[HostUse]:
     """Yields each host's periods of use. The ranks that share a host make one period."""
     periods_by_host: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
     for ledger in run.ranks.values():
