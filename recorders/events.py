@@ -73,8 +73,8 @@ class Event(enum.Enum):
     WARNING = 41
     #: What the job runs on from now on: `record(Event.CAPACITY, accelerators=64, slices=2)`.
     #: Details, each optional: `accelerators` (of the whole job) or `accelerators_per_rank`,
-    #: `workers` (the number of ranks), `slices` and `total_slices`. One that is left out keeps its
-    #: value. The first value of each also holds for the time before it.
+    #: `workers` (the number of ranks), `slices` (in use), `available_slices` and `total_slices`.
+    #: One that is left out keeps its value. The first value of each also holds before it.
     CAPACITY = 42
     #: The next step begins a new count on purpose, as in the next trial or stage. If its number
     #: goes back, no earlier work is wasted, whatever was restored or prepared in between.

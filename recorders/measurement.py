@@ -46,6 +46,7 @@ __all__ = [
     "current",
     "define_flags",
     "initialize",
+    "locate_run",
     "phase",
     "record",
     "record_at",
@@ -95,6 +96,29 @@ class Measurement:
         """Returns the state so far. In the leader it covers the earlier attempts too."""
         pipeline = self._pipeline
         return pipeline.summary() if pipeline else self._final_summary
+
+    def add_recorders(
+        self, recorder_type: Any, recorder_spec: Any = None, interval_seconds: float | None = None
+    ) -> None:
+        """Starts further recorders. They get the whole summary, and the events from about now on.
+
+        Args:
+            recorder_type: As for `initialize`. A recorder that is running already is left alone.
+            recorder_spec: Their options, as for `initialize`.
+            interval_seconds: The time between their exports. By default, the config's.
+
+        Raises:
+            ConfigError: A name or an option is not valid.
+        """
+        keys = {
+            "recorder_type": recorder_type,
+            "recorder_spec": recorder_spec,
+            "interval_seconds": interval_seconds or self.config.interval_seconds,
+        }
+        settings = load_config(None, keys, {})
+        recorders = create_recorders(settings)
+        if self._pipeline and not self._is_over:
+            self._pipeline.add_recorders(recorders, settings.interval_seconds)
 
     def flush(self) -> None:
         """Waits until the journal and every recorder have had all that is recorded so far.
@@ -182,9 +206,7 @@ def initialize(config: Any = None, /, **keys: Any) -> Measurement:
     global _current, _latest
     if "config" in keys and config is None:
         config = keys.pop("config")
-    settings = load_config(config, keys, os.environ)
-    job = identify(settings, os.environ)
-    check_run_name(job.run)
+    settings, job = _configure(config, keys)
     recorders = create_recorders(settings)
     shutdown()
     is_first = _latest is None
@@ -202,6 +224,27 @@ def initialize(config: Any = None, /, **keys: Any) -> Measurement:
         if (launched_mono_ns := host.launch_time(os.environ)) is not None:
             record_at(launched_mono_ns, Event.LAUNCH)
     return measurement
+
+
+def locate_run(config: Any = None, /, **keys: Any) -> str:
+    """Returns the `DIR/RUN` that `initialize` would record into, without starting anything.
+
+    Args:
+        config: As for `initialize`.
+        **keys: As for `initialize`.
+
+    Raises:
+        ConfigError: The configuration is bad.
+    """
+    settings, job = _configure(config, keys)
+    return run_location(settings.dir, job.run)
+
+
+def _configure(config: Any, keys: Mapping[str, Any]) -> tuple[Config, Job]:
+    settings = load_config(config, keys, os.environ)
+    job = identify(settings, os.environ)
+    check_run_name(job.run)
+    return settings, job
 
 
 def current() -> Measurement | None:

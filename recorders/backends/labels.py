@@ -6,10 +6,11 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 from recorders._text import printable
+from recorders.analysis.metadata import flatten
 from recorders.base import Update
 
 _log = logging.getLogger("recorders")
@@ -26,14 +27,6 @@ def label_value(value: Any, max_bytes: int = 1024) -> str:
     """Returns text as it is and anything else as JSON, cut to whole characters of UTF-8."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return text.encode(errors="backslashreplace")[:max_bytes].decode(errors="ignore")
-
-
-def _flatten(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in metadata.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", value
 
 
 class LabelNamer:
@@ -81,7 +74,7 @@ class LabelNamer:
 
         The rest are logged, and counted once as `<recorder>.dropped_labels`.
         """
-        values = dict(_flatten(update.job.metadata))
+        values = dict(flatten(update.job.metadata))
         names = sorted(values)
         if dropped := sorted(set(names[limit:]) - self._dropped):
             self._dropped.update(dropped)

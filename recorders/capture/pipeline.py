@@ -60,6 +60,15 @@ class Pipeline:
         """Returns the summary of everything recorded so far."""
         return self.parts.summary.refresh()
 
+    def add_recorders(self, recorders: Mapping[str, Recorder], interval: float | None) -> None:
+        """Starts the recorders whose names are not running yet."""
+        live_summary.import_analysis()
+        parts = self.parts
+        for thread in parts.recorders.add(recorders, parts.files.header.job, interval):
+            if not thread.try_start():
+                parts.log.warning("The process may start no more threads, so no %s.", thread.name)
+        parts.wakeup.notify(None)
+
     def has_stepped_since(self, mono_ns: int) -> bool:
         """Says whether a step has started or ended since a monotonic time."""
         drain = self.parts.drain

@@ -117,8 +117,8 @@ class _RecorderThread(BackgroundThread):
         self._lock = threading.Lock()
         self._chunks: deque[Chunk] = deque()
         self._weight = 0
-        self._next_sequence = 0
-        self._names: dict[int, str] = {}
+        self._next_sequence = owner.next_sequence
+        self._names = owner.names
         self._delivery: _Delivery | None = None
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -126,8 +126,6 @@ class _RecorderThread(BackgroundThread):
         if not self._recorder.reads_entries:
             return
         with self._lock:
-            if isinstance(chunk, Batch):
-                self._names.update(chunk.names)
             self._chunks.append(chunk)
             self._weight += _weight(chunk)
             while self._weight > BACKLOG:
@@ -227,16 +225,34 @@ class RecorderThreads:
         self.run_dir = run_dir
         self.offset_ns = offset_ns
         self.warn = warn
-        self.threads = [
+        #: What the batches offered so far have introduced and reached, for a recorder added later.
+        self.names: dict[int, str] = {}
+        self.next_sequence = 0
+        self.threads: list[_RecorderThread] = []
+        self._state: object = None
+        self.add(recorders, job, interval_seconds)
+
+    def add(
+        self, recorders: Mapping[str, Recorder], job: Job, interval_seconds: float | None
+    ) -> Sequence[BackgroundThread]:
+        """Makes a thread for each recorder that has none, and returns those, not yet started."""
+        present = {thread.recorder_name for thread in self.threads}
+        added = [
             _RecorderThread(
                 name, recorder, interval_seconds or recorder.default_interval_seconds(job), self
             )
             for name, recorder in recorders.items()
+            if name not in present
         ]
-        self._state: object = None
+        # A new list, because the drain thread may be going through the old one.
+        self.threads = [*self.threads, *added]
+        return added
 
     def offer(self, chunk: Chunk) -> None:
         """Keeps events for each recorder's next export."""
+        if isinstance(chunk, Batch):
+            self.names.update(chunk.names)
+            self.next_sequence = chunk.first + len(chunk)
         for thread in self.threads:
             thread.offer(chunk)
 
@@ -274,10 +290,11 @@ class RecorderThreads:
 
         With a deadline, it is the final export.
         """
-        waiters = [threading.Event() for _ in self.threads]
-        if self.threads:
-            summary = self._summarize_for(self.threads, summarize)
-            for thread, waiter in zip(self.threads, waiters, strict=True):
+        threads = self.threads
+        waiters = [threading.Event() for _ in threads]
+        if threads:
+            summary = self._summarize_for(threads, summarize)
+            for thread, waiter in zip(threads, waiters, strict=True):
                 thread.deliver(_Delivery(summary, job, deadline, [waiter]))
         return waiters
 

@@ -230,16 +230,16 @@ class RingWriter:
                 self._write_details(pending)
         return taken
 
-    def _write_details(self, pending: PendingDetails) -> None:
+    def _write_details(self, pending: PendingDetails, mono_ns: int | None = None) -> None:
         number = pending.number = next(self._details_numbers)
         is_routine = pending.event is Event.HEARTBEAT or pending.event in _STATEMENTS
         self.ring.put_note(number, pending.details, routine=is_routine)
         self._pending[number] = pending
         self._pending.pop(number - _MAX_WAITING_DETAILS, None)
         tag = self.tag(pending.event, None) | _encoding.NOTED
-        pending.sequence = self.cursor.write(monotonic_ns(), number, tag)
+        pending.sequence = self.cursor.write(mono_ns or monotonic_ns(), number, tag)
 
-    def _record_statement(self, event: Event, values: dict[str, Any]) -> None:
+    def _record_statement(self, mono_ns: int, event: Event, values: dict[str, Any]) -> None:
         """Writes a warning or a capacity, unless it says nothing new."""
         if event is Event.WARNING:
             message = _encoding.clip(str(values["message"]), _MAX_WARNING_BYTES)
@@ -252,7 +252,7 @@ class RingWriter:
             raise ValueError(capacity)
         if capacity != self._capacity:
             self._capacity = capacity
-            self.note(event, capacity)
+            self._write_details(PendingDetails(event, capacity, False), mono_ns)
 
     # Events from the public functions.
 
@@ -280,7 +280,7 @@ class RingWriter:
             tags: Mapping[Event, int] = getattr(self.cursor.local, "tags", {})
             tag = tags.get(event) if ident is None else None
             if tag is None:
-                tag = self._prepare(event, values, ident, is_observed)
+                tag = self._prepare(mono_ns, event, values, ident, is_observed)
             if tag is None:
                 return
             if type(step) is not int or not NO_STEP < step < -NO_STEP:
@@ -295,13 +295,18 @@ class RingWriter:
             self.counts["bad_events"] += 1
 
     def _prepare(
-        self, event: Event, values: dict[str, Any], ident: int | None, is_observed: bool
+        self,
+        mono_ns: int,
+        event: Event,
+        values: dict[str, Any],
+        ident: int | None,
+        is_observed: bool,
     ) -> int | None:
         """Returns the tag of an event that has no cached one, or None if it needs no record."""
         if event in _INTERNAL:
             raise ValueError(event)
         if event in _STATEMENTS:
-            self._record_statement(event, values)
+            self._record_statement(mono_ns, event, values)
             return None
         if event not in _UNCACHED and ident is None:
             return self.tag(event, None, event)

@@ -13,6 +13,7 @@ _MODULES = {
     "demo": "demo",
     "report": "report",
     "compare": "compare",
+    "fleet": "fleet",
     "watch": "watch",
     "run": "run",
     "import": "import_",

@@ -1,4 +1,4 @@
-"""What `report` and `compare` share: options for times and rates, and their kinds of output."""
+"""What the commands that report share: options for times and rates, and their kinds of output."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -37,6 +37,19 @@ def time_option(flag: str, help_text: str) -> Callable[[_Command], _Command]:
     return click.option(flag, metavar="TIME", callback=_parse_moment, help=help_text)
 
 
+def exclude_option(function: _Command) -> _Command:
+    """Add `--exclude START END`, which gives pairs of epoch seconds."""
+    option = click.option(
+        "--exclude",
+        nargs=2,
+        multiple=True,
+        metavar="START END",
+        callback=_parse_intervals,
+        help="Count this interval, such as planned maintenance, as no time. May be repeated.",
+    )
+    return option(function)
+
+
 def rate_options(function: _Command) -> _Command:
     """Add an option for each field of `Rates`."""
     for item in reversed(fields(Rates)):
@@ -58,11 +71,22 @@ def print_json(data: dict[str, Any]) -> None:
     click.echo(json.dumps(data, indent=2, allow_nan=False))
 
 
+def _parse_intervals(
+    context: click.Context, option: click.Parameter, texts: Sequence[tuple[str, str]]
+) -> list[tuple[float, float]]:
+    intervals = [(_epoch_seconds(start), _epoch_seconds(end)) for start, end in texts]
+    if any(start >= end for start, end in intervals):
+        raise click.BadParameter("START must be before END.")
+    return intervals
+
+
 def _parse_moment(
     context: click.Context, option: click.Parameter, text: str | None
 ) -> float | None:
-    if text is None:
-        return None
+    return None if text is None else _epoch_seconds(text)
+
+
+def _epoch_seconds(text: str) -> float:
     age = text.strip().lower().removesuffix(" ago")
     if age == "now":
         return time.time()

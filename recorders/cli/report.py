@@ -12,8 +12,15 @@ import click
 from recorders._text import printable
 from recorders.analysis.groups import group_by
 from recorders.cli._io import output, progress
-from recorders.cli._options import check_window, print_json, rate_options, time_option
-from recorders.errors import JournalError, RecordersError
+from recorders.cli._options import (
+    check_window,
+    exclude_option,
+    print_json,
+    rate_options,
+    time_option,
+)
+from recorders.errors import JournalError
+from recorders.runs.directory import read_each_run
 from recorders.runs.run import Run
 from recorders.summary import Summary, strict_json
 
@@ -35,6 +42,7 @@ _MFU_RATES = ("peak_flops", "flops_per_step", "flops_per_token")
     metavar="N",
     help="Go back N among the runs that used this name.",
 )
+@exclude_option
 @rate_options
 def command(
     run_dir: str,
@@ -45,6 +53,7 @@ def command(
     since: float | None,
     until: float | None,
     earlier: int,
+    exclude: list[tuple[float, float]],
     **rates: float | None,
 ) -> None:
     """Show where a run's time went, what broke, and what to change.
@@ -62,7 +71,7 @@ def command(
     def summarize(run: Run) -> Summary:
         if earlier and not run.leader_ledger.accounts:
             raise JournalError(f"{run.store.location} has fewer than {earlier} earlier run(s).")
-        return run.summary(since, until, **rates)
+        return run.summary(since, until, exclude=exclude, **rates)
 
     with progress("Reading") as advance:
         run = Run(run_dir, earlier_runs=earlier).refresh(advance)
@@ -115,23 +124,10 @@ def _read_children(
     parent: Run, earlier: int, summarize: Callable[[Run], Summary]
 ) -> tuple[list[Summary], dict[str, str]]:
     """Return the summaries of the runs in a directory, and why each of the others has none."""
-    try:
-        stores = parent.store.children()
-    except OSError as error:
-        raise JournalError(f"Cannot list {parent.store.location}: {error}") from error
-    summaries = {}
-    unreadable = {}
     with progress("Reading runs") as advance:
-        for done, store in enumerate(stores):
-            try:
-                run = Run(store, earlier_runs=earlier)
-                if run.refresh(lambda *_, done=done: advance(done, len(stores))).processes:
-                    summaries[store.location.rpartition("/")[2]] = summarize(run)
-            except RecordersError as error:
-                unreadable[store.location] = str(error)
-            except Exception as error:
-                # Even a fault of ours on one run must not hide the others.
-                unreadable[store.location] = f"Cannot summarize {store.location}: {error!r}"
+        summaries, unreadable = read_each_run(
+            parent.store.location, summarize, advance, earlier_runs=earlier
+        )
     # An imported or copied run keeps its name, so only its directory tells it from the original.
     names = Counter(summary.run for summary in summaries.values())
     return [

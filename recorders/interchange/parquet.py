@@ -19,12 +19,13 @@ def _json(value: Any) -> str:
     return json.dumps(strict_json(value), default=str)
 
 
-def _valid(text: str) -> str:
+def valid_text(text: str) -> str:
+    """Returns the text as valid Unicode."""
     return text.encode(errors="replace").decode()
 
 
-def write_parquet(processes: Iterable[tuple[Timeline, Iterable[Entry]]], file: BinaryIO) -> None:
-    """Writes each process's entries as rows. Raises RecordersError if pyarrow is missing."""
+def import_pyarrow() -> tuple[Any, Any]:
+    """Returns pyarrow and its Parquet module. Raises RecordersError if they are missing."""
     try:
         import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
         import pyarrow.parquet as pq  # type: ignore[import-untyped, unused-ignore]
@@ -33,7 +34,12 @@ def write_parquet(processes: Iterable[tuple[Timeline, Iterable[Entry]]], file: B
             f"Parquet needs pyarrow ({error}). In a clone of recorders, run: "
             'pip install ".[parquet]"'
         ) from error
+    return pa, pq
 
+
+def write_parquet(processes: Iterable[tuple[Timeline, Iterable[Entry]]], file: BinaryIO) -> None:
+    """Writes each process's entries as rows. Raises RecordersError if pyarrow is missing."""
+    pa, pq = import_pyarrow()
     text = pa.string()
     whole = pa.int64()
     schema = pa.schema(
@@ -55,7 +61,7 @@ def write_parquet(processes: Iterable[tuple[Timeline, Iterable[Entry]]], file: B
 
     def rows(timeline: Timeline, entries: Iterable[Entry]) -> Iterable[tuple[object, ...]]:
         job = timeline.job
-        who = (_valid(job.run), _valid(job.role), job.rank, job.world_size, _valid(job.host))
+        who = (valid_text(job.run), valid_text(job.role), job.rank, job.world_size, valid_text(job.host))
         shared = (*who, timeline.header.id, _json(job.metadata))
         for sequence, entry in enumerate(entries):
             yield (
@@ -64,7 +70,7 @@ def write_parquet(processes: Iterable[tuple[Timeline, Iterable[Entry]]], file: B
                 entry.event.name,
                 entry.step,
                 entry.name,
-                [(_valid(key), value) for key, value in entry.values.items()],
+                [(valid_text(key), value) for key, value in entry.values.items()],
                 _json(entry.details) if entry.details else None,
                 entry.thread,
                 sequence,

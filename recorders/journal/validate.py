@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from recorders._encoding import NAME_MASK, RECORD, LateValue, any_top_bit, clip
+from recorders.analysis.timeline.dispatch import CAPACITY_KEYS
 from recorders.analysis.timeline.dispatch import Note
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.rollup import Rollup
@@ -22,7 +23,7 @@ _MAX_RANKS = 2**31
 _MAX_WINDOWS = 256
 #: The byte of a record that holds the sign of its time.
 _TIME_SIGN_BYTE = 7
-CAPACITY_DETAILS = ("accelerators", "accelerators_per_rank", "workers", "slices", "total_slices")
+CAPACITY_DETAILS = CAPACITY_KEYS
 #: The types of the details that readers rely on. Any other detail may be any JSON value.
 _DETAILS: Mapping[str, Any] = {
     **dict.fromkeys(("type", "message", "place", "traceback", "stacks", "signal", "reason"), str),

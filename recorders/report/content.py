@@ -182,7 +182,10 @@ def period(summary: Summary) -> str | None:
     """Give the time that the summary covers, or None before the first event."""
     if summary.start is None or summary.end is None:
         return None
-    return f"{moment(summary.start)} to {moment(summary.end)} UTC"
+    text = f"{moment(summary.start)} to {moment(summary.end)} UTC"
+    if summary.excluded_seconds:
+        text += f", less {duration(summary.excluded_seconds)} that were excluded"
+    return text
 
 
 def unsaved_work(summary: Summary) -> str | None:

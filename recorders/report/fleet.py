@@ -41,7 +41,7 @@ def period(fleet: Fleet) -> str:
     """Returns when the first run began and the last one was last seen."""
     if fleet.start is None or fleet.end is None:
         return ""
-    return f"{moment(fleet.start)} to {moment(fleet.end)}"
+    return f"{moment(fleet.start)} to {moment(fleet.end)} UTC"
 
 
 def conclusions(fleet: Fleet) -> Iterator[str]:

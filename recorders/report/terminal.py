@@ -149,7 +149,7 @@ class _Report:
             f" of {duration(summary.elapsed_seconds)}, ",
             screen.text(content.state(summary), style),
         )
-        if self._is_window:
+        if self._is_window or summary.excluded_seconds:
             lines += screen.labelled("Window", "cyan", f"only {content.period(summary)}")
         lines += screen.listing(content.figure_words(summary))
         if unsaved := content.unsaved_work(summary):

@@ -11,10 +11,9 @@ from typing import Any
 from recorders._text import duration
 from recorders.analysis.fleet.facts import AttemptFacts, HostUse, Loss, RunFacts, WeekUse
 from recorders.analysis.metadata import flatten, value_text
-from recorders.job.model import Job
 from recorders.job.slurm.lookup import queue_period
 from recorders.runs.run import Run
-from recorders.summary import Attempt, Finding, Summary
+from recorders.summary import Finding, Summary
 
 _SLURM_LABELS = {
     "slurm.user": "SLURM_JOB_USER",
@@ -45,6 +44,11 @@ class Period:
         """Returns the facts about a run that has been read, or None if it has no time here."""
         return _facts(run, self)
 
+    def included_seconds(self, start: float, end: float) -> float:
+        """Returns the length of an interval, less what is excluded of it."""
+        overlaps = (min(end, last) - max(start, first) for first, last in _merged(self.exclude))
+        return max(0.0, end - start - sum(max(0.0, overlap) for overlap in overlaps))
+
 
 def _facts(run: Run, period: Period) -> RunFacts | None:
     summary = period.summary(run)
@@ -61,7 +65,7 @@ def _facts(run: Run, period: Period) -> RunFacts | None:
         end=summary.end,
         labels=labels,
         weeks=tuple(_weeks(run, period, summary, summary.start, summary.end)),
-        attempts=tuple(_attempts(run, summary, summary.start, summary.end)),
+        attempts=tuple(_attempts(run, period, summary, summary.start, summary.end)),
         losses=(*_incident_losses(summary), *_slowness_losses(summary)),
         hosts=tuple(_host_uses(run, summary.start, summary.end)),
     )
@@ -86,12 +90,19 @@ def _weeks(run: Run, period: Period, whole: Summary, start: float, end: float) -
         monday += _WEEK
 
 
-def _attempts(run: Run, summary: Summary, start: float, end: float) -> Iterator[AttemptFacts]:
+def _attempts(
+    run: Run, period: Period, summary: Summary, start: float, end: float
+) -> Iterator[AttemptFacts]:
     previous_end = start
     for attempt in summary.attempts:
         began = min(max(attempt.start, previous_end), end)
         job = run.leader_ledger.attempts[attempt.number - 1].timeline.job
-        queue_seconds = _queue_seconds(job, attempt, previous_end, began)
+        queued = queue_period(job, attempt.start, attempt.end) if previous_end < began else None
+        queue_seconds = None
+        if queued:
+            queue_seconds = period.included_seconds(
+                max(queued[0], previous_end), min(queued[1], began)
+            )
         yield AttemptFacts(
             number=attempt.number,
             start=attempt.start,
@@ -100,20 +111,10 @@ def _attempts(run: Run, summary: Summary, start: float, end: float) -> Iterator[
             reason=attempt.reason,
             job_id=attempt.job_id,
             accelerators=attempt.accelerators,
-            downtime_seconds=began - previous_end - (queue_seconds or 0.0),
+            downtime_seconds=period.included_seconds(previous_end, began) - (queue_seconds or 0.0),
             queue_seconds=queue_seconds,
         )
         previous_end = max(attempt.end, previous_end)
-
-
-def _queue_seconds(job: Job, attempt: Attempt, gap_start: float, gap_end: float) -> float | None:
-    """Returns the part of the gap before an attempt that its job spent in Slurm's queue."""
-    if gap_end <= gap_start or not job.job_id.startswith("slurm://"):
-        return None
-    queued = queue_period(job, attempt.start, attempt.end)
-    if queued is None:
-        return None
-    return max(0.0, min(queued[1], gap_end) - max(queued[0], gap_start))
 
 
 def _incident_losses(summary: Summary) -> Iterator[Loss]:
@@ -179,7 +180,7 @@ def _host_uses(run: Run, start: float, end: float) -> Iterator[HostUse]:
             yield HostUse(host=host, start=first, end=last)
 
 
-def _merged(periods: list[tuple[float, float]]) -> list[tuple[float, float]]:
+def _merged(periods: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
     merged: list[tuple[float, float]] = []
     for start, end in sorted(periods):
         if merged and start <= merged[-1][1]:

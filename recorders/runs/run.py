@@ -54,6 +54,11 @@ class Run:
         return self
 
     @property
+    def name(self) -> str:
+        """The name of its directory. A copied or imported run may have recorded another."""
+        return self.store.location.rpartition("/")[2]
+
+    @property
     def leader(self) -> Job:
         """The latest process of the rank that owns goodput. Raises JournalError if none."""
         if not self.processes:

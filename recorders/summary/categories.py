@@ -160,16 +160,28 @@ CATEGORIES = tuple(CATEGORY_TABLE)
 
 #: The custom phases of elastic training. They appear only in the runs that have them.
 ELASTIC_WAIT = CUSTOM + "elastic_wait"
+ELASTIC_SCALE_UP = CUSTOM + "elastic_scale_up"
 ELASTIC_REINIT = CUSTOM + "elastic_reinit"
 _ELASTIC = {
     ELASTIC_WAIT: Category(
         name=ELASTIC_WAIT,
         events=_CUSTOM_EVENTS,
         title="Waiting for capacity",
-        description="An elastic job waiting for slices or workers to join.",
+        description="An elastic job that has lost slices or workers, waiting for enough to go on.",
         advice="Keep spare capacity, or let the job go on with fewer workers.",
         color="#a8466b",
+        google_name="ELASTIC_SLICE_DOWN",
         is_failure=True,
+        is_in_training_loop=False,
+    ),
+    ELASTIC_SCALE_UP: Category(
+        name=ELASTIC_SCALE_UP,
+        events=_CUSTOM_EVENTS,
+        title="Waiting to scale up",
+        description="An elastic job that has stopped in order to take in more slices or workers.",
+        advice="Scale up less often, and just after a checkpoint.",
+        color="#b86286",
+        google_name="ELASTIC_SCALE_UP",
         is_in_training_loop=False,
     ),
     ELASTIC_REINIT: Category(

@@ -106,6 +106,7 @@ class Window:
     elapsed_seconds: float
     goodput: float
     seconds: Mapping[str, float]
+    slice_efficiency: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -191,8 +192,9 @@ class Summary:
     unlisted_stalls: int = 0
     #: What it ran on at the end: `accelerators`, and whatever `Event.CAPACITY` stated.
     capacity: Mapping[str, float] = field(default_factory=dict)
-    #: The share of `total_slices` that it had, averaged over time. None unless it stated both.
-    slice_efficiency: float | None = None
+    #: The shares of `total_slices` that were `stepping` and `available`, averaged over time.
+    #: Empty unless the job stated its slices.
+    slice_efficiency: Mapping[str, float] = field(default_factory=dict)
     #: Time between `start` and `end` that the reader left out. It is not in `elapsed_seconds`.
     excluded_seconds: float = 0.0
     #: Productive time beyond the run's own healthy pace, from slowdowns and stragglers. Noise is

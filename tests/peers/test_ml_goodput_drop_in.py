@@ -16,6 +16,11 @@ HISTORY = timedelta(seconds=100)
 TOLERANCE_POINTS = 0.5
 
 
+@pytest.fixture(autouse=True)
+def _no_stall_since_the_past(monkeypatch):
+    monkeypatch.setenv("RECORDERS_STALL_AFTER_SECONDS", "3600")
+
+
 class Both:
     """Makes each call on both recorders, at a time that moves only when told."""
 
@@ -48,13 +53,11 @@ class Both:
         self.phase("tpu_init", 2)
         self.phase("training_preparation", 3)
 
-    def steps(self, first, last):
+    def steps(self, first, last, saves=True):
         for step in range(first, last + 1):
             self.call("step_start_time", step)
             self.wait(0.2)
-            if step % 20 == 10:
-                self.phase("data_loading", 0.3)
-            if step % 50 == 49:
+            if saves and step % 50 == 49:
                 self.save(step)
             if step % 60 == 30:
                 for edge in ("start", "end"):
@@ -100,6 +103,7 @@ def job(seed, *, elastic):
     both.call("job_start_time")
     both.call("elastic_slice_counts", 4, 4, 4)
     both.set_up()
+    both.phase("data_loading", 1)
     both.steps(0, 120)
     if elastic:
         both.retry("elastic_slice_down", 3)
@@ -139,8 +143,16 @@ def test_goodput_badput_and_slice_efficiency_agree(seed, elastic):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_goodput_without_excluded_intervals_agrees(seed):
-    both = job(seed, elastic=False)
-    seconds = [(1, 3), (20, 24), (22, 27)]
+    # With exclusions, that library counts saves as productive, so this job makes none.
+    both = Both(seed)
+    both.call("job_start_time")
+    both.set_up()
+    both.steps(0, 120, saves=False)
+    paused = (both.now - both.start).total_seconds()
+    both.now += timedelta(seconds=7)
+    both.steps(121, 245, saves=False)
+    both.call("job_end_time")
+    seconds = [(1, 3), (paused, paused + 4), (paused + 2, paused + 7)]
     intervals = [tuple(both.start + timedelta(seconds=s) for s in pair) for pair in seconds]
     answers = [c.get_job_goodput_with_exclusions(intervals, True) for c in both.calculators()]
     assert_agree(*answers)

@@ -170,7 +170,7 @@ def test_the_monitor_publishes_to_tensorboard():
     recorder.record_job_end_time()
     goodput_ratio = summary().goodput
     events = EventAccumulator("board/goodput/job").Reload()
-    assert events.Scalars("recorders/goodput_ratio")[-1].value == pytest.approx(goodput_ratio)
+    assert events.Scalars("goodput_ratio")[-1].value == pytest.approx(goodput_ratio)
 
 
 def test_configured_recorders_take_the_monitors_place(monkeypatch):

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any, ClassVar
 
-from recorders import JournalError, Summary, locate_run, measurement, read_entries, summarize
+from recorders import JournalError, Summary, measurement, read_entries, summarize
+from recorders.measurement import locate_run
 from recorders.summary import CUSTOM, category
 from trainer_hooks.ml_goodput._step_times import ideal_seconds, seconds_by_step
 from trainer_hooks.ml_goodput.goodput_utils import BadputType, GoodputType

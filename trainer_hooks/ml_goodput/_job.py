@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from datetime import datetime
 from typing import Any
@@ -67,6 +68,8 @@ class RecordedJob:
 
     def start_step(self, step: int, moment: Moment) -> None:
         """Starts a step, which lasts until the next one starts."""
+        if not self._has_stepped:
+            self._record_accelerators(moment)
         self._has_stepped = True
         self._open_phases.clear()
         self.record(Event.START_STEP, moment, step)
@@ -107,6 +110,13 @@ class RecordedJob:
                 "event or before the host started. The nearest possible time was used.",
             )
         measurement.record_at(self._latest_ns, event, step, **more)
+
+    @guarded
+    def _record_accelerators(self, moment: Moment) -> None:
+        """States the whole job's accelerators, since the other hosts do not report theirs."""
+        bridge = sys.modules.get("jax._src.xla_bridge")
+        if bridge and bridge.backends_are_initialized() and bridge.default_backend() != "cpu":
+            self.record(Event.CAPACITY, moment, accelerators=bridge.device_count())
 
     def _record_phase(self, event: Event, name: str, moment: Moment) -> None:
         if name in PHASES:

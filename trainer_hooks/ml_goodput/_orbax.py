@@ -16,7 +16,7 @@ _STATISTICS = {
 
 
 class CheckpointLogger:
-    """Takes the place of Orbax's `CloudLogger`: `CheckpointManager(..., logger=CheckpointLogger())`.
+    """Takes the place of Orbax's `CloudLogger` as the `logger` of a `CheckpointManager`.
 
     It does nothing in a process whose `GoodputRecorder` does not record.
 

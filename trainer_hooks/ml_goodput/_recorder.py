@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime
 
-from recorders import locate_run
+from recorders.measurement import locate_run
 from trainer_hooks.ml_goodput._job import Moment, RecordedJob, job_named
 
 

@@ -11,6 +11,7 @@ from recorders.analysis.goodput.capacity import capacity_at
 from recorders.analysis.goodput.incidents import incidents_of
 from recorders.analysis.goodput.period import Period
 from recorders.analysis.goodput.sums import Sums, SumsCache, by_category, in_seconds
+from recorders.analysis.goodput.throughput import Usage
 from recorders.analysis.timeline import histogram
 from recorders.job.model import Job
 from recorders.summary import Summary, Window
@@ -136,7 +137,22 @@ def _window(period: Period, seconds: int, low: int, high: int, cache: SumsCache)
     for index in uncached:
         nanoseconds.update(period.share(index, low, high).nanoseconds)
     totals = by_category(nanoseconds)
-    return Window(seconds, sum(totals.values()) / 1e9, _goodput(totals), in_seconds(totals))
+    return Window(
+        window_seconds=seconds,
+        elapsed_seconds=sum(totals.values()) / 1e9,
+        goodput=_goodput(totals),
+        seconds=in_seconds(totals),
+        slice_efficiency=_slice_efficiency(period, low, high),
+    )
+
+
+def _slice_efficiency(period: Period, low: int, high: int) -> dict[str, float]:
+    usage = Usage()
+    # Only an elastic job pays for going through the window's attempts.
+    if "total_slices" in period.attempts[-1].timeline.state.capacity:
+        for index in period.indexes(low, high):
+            usage.add(period.share(index, low, high))
+    return usage.slice_efficiency()
 
 
 def _goodput(totals: Mapping[str, int]) -> float:

@@ -14,6 +14,8 @@ _SECONDS_PER_HOUR = 3600
 #: The prefixes of the figures over productive time and over elapsed time.
 _PRODUCTIVE = ""
 _EFFECTIVE = "effective_"
+#: Each kind of slice efficiency, with the detail of `Event.CAPACITY` that it averages.
+_SLICE_COUNTS = {"stepping": "slices", "available": "available_slices"}
 
 
 def price_per_second(rates: Rates, accelerators: float) -> float | None:
@@ -45,9 +47,10 @@ class Usage:
     #: The work of kept steps, for the amounts that every attempt has given so far.
     work: dict[str, float] = field(default_factory=lambda: dict.fromkeys(AMOUNTS, 0.0))
     has_work: bool = False
-    #: Slices in use, and slices asked for, each times nanoseconds.
-    slice_ns: float = 0.0
-    total_slice_ns: float = 0.0
+    #: By the keys of `_SLICE_COUNTS`: nanoseconds times the share of the slices asked for.
+    weighted_slice_ns: dict[str, float] = field(default_factory=dict)
+    #: The time for which the slices asked for are known.
+    slice_ns: int = 0
 
     @property
     def accelerator_hours(self) -> float:
@@ -63,9 +66,7 @@ class Usage:
         for capacity, nanoseconds in share.segments:
             self._add_hours(share.rates, capacity.accelerators, nanoseconds)
             self._add_money(price_per_second(share.rates, capacity.accelerators), nanoseconds)
-            if "slices" in capacity.stated and "total_slices" in capacity.stated:
-                self.slice_ns += capacity.stated["slices"] * sum(nanoseconds.values())
-                self.total_slice_ns += capacity.stated["total_slices"] * sum(nanoseconds.values())
+            self._add_slices(capacity.stated, sum(nanoseconds.values()))
         if share.kept_steps:
             self.has_work = True
             self.work = {
@@ -83,6 +84,17 @@ class Usage:
             else:
                 self.hours_without_peak[prefix] += hours
 
+    def _add_slices(self, stated: Mapping[str, float], spent_ns: int) -> None:
+        if not stated.get("total_slices"):
+            return
+        self.slice_ns += spent_ns
+        self.weighted_slice_ns = {
+            name: self.weighted_slice_ns.get(name, 0.0)
+            + spent_ns * stated[key] / stated["total_slices"]
+            for name, key in _SLICE_COUNTS.items()
+            if key in stated
+        }
+
     def _add_money(self, price: float | None, nanoseconds: Mapping[str, int]) -> None:
         if price is None or self.money is None:
             self.money = None
@@ -96,9 +108,11 @@ class Usage:
             return {}
         return {name: self.money.get(name, 0.0) for name in categories}
 
-    def slice_efficiency(self) -> float | None:
-        """Return the share of the slices asked for that the job had, if it stated both."""
-        return self.slice_ns / self.total_slice_ns if self.total_slice_ns else None
+    def slice_efficiency(self) -> dict[str, float]:
+        """Return the shares of the slices asked for that were stepping and available."""
+        if not self.slice_ns:
+            return {}
+        return {name: weighted / self.slice_ns for name, weighted in self.weighted_slice_ns.items()}
 
     def throughput(self, nanoseconds: Counter[str]) -> dict[str, float]:
         """Return the rates of kept work, given the time by category."""

@@ -133,6 +133,10 @@ class WorkloadMetrics:
         yield "total_elapsed_time", cumulative, values["elapsed_seconds"]
         yield "disruptions", cumulative, summary.disruptions
         yield "max_productive_steps", common, summary.last_productive_step or 0
+        # Google's library writes the window's type in capitals for these metrics alone.
+        whole_run = {**common, "window_type": "CUMULATIVE", "rolling_window_size": "0"}
+        for kind, ratio in summary.slice_efficiency.items():
+            yield f"{kind}_slice_efficiency", whole_run, ratio
         for window in {window.window_seconds: window for window in summary.windows}.values():
             if window.elapsed_seconds > 0:
                 size = {"rolling_window_size": str(window.window_seconds)}
@@ -140,6 +144,9 @@ class WorkloadMetrics:
                 for source, seconds in self._badput(window.seconds).items():
                     share = min(100.0, 100 * seconds / window.elapsed_seconds)
                     yield "interval_badput", {**common, **size, "badput_source": source}, share
+                interval = {**common, **size, "window_type": "INTERVAL"}
+                for kind, ratio in window.slice_efficiency.items():
+                    yield f"{kind}_slice_efficiency", interval, ratio
 
     def _badput(self, categories: Mapping[str, float]) -> dict[str, float]:
         """Seconds by source. Categories with one source, such as `sync` and `Sync`, are added."""

@@ -46,7 +46,7 @@ def test_hours_and_money_follow_the_capacity_within_an_attempt():
     assert summary.accelerator_hours * 3600 == approx(320 + 320 + 720)
     assert summary.productive_accelerator_hours * 3600 == approx(320 + 720)
     assert summary.cost["custom:elastic_wait"] == approx(320)
-    assert summary.slice_efficiency == approx(170 / 240)
+    assert summary.slice_efficiency == approx({"stepping": 170 / 240})
     assert summary.capacity == {"accelerators": 24, "slices": 3, "total_slices": 4}
     assert summary.attempts[0].accelerators == approx(1360 / 60)
 

@@ -111,6 +111,15 @@ def test_each_window_is_in_percent_and_adds_up_to_100(emulator, send):
         assert good + sum(series.value for series in bad) == 100
 
 
+def test_an_elastic_job_writes_slice_efficiency_for_the_run_and_each_window(emulator, send):
+    hour = Window(3600, 3600.0, 1.0, {"productive": 3600.0}, {"stepping": 0.25, "available": 1.0})
+    send(update(windows=(hour,), slice_efficiency={"stepping": 0.5, "available": 0.75}))
+    stepping = emulator.series("stepping_slice_efficiency")
+    assert by("window_type", stepping) == {"CUMULATIVE": 0.5, "INTERVAL": 0.25}
+    available = emulator.series("available_slice_efficiency")
+    assert by("rolling_window_size", available) == {"0": 0.75, "3600": 1.0}
+
+
 def test_no_totals_are_written_before_the_history_is_read(emulator, send):
     send(update(whole_run=False), update(whole_run=False, final=True))
     assert emulator.latest("performance") == 1.0
