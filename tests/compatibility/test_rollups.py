@@ -9,6 +9,7 @@ from tests.compatibility.frames import rollups_of
 DIGESTS = {
     (1, 1): "2fde2228bcc274f1427b26b603ae552a0b27fc0071726790bea857a3e6c9a2aa",
     (1, 2): "c12ef53af270e1d3fb3a59727c74afc3cbc1c8c1892039a125f1ed11e70d6716",
+    (1, 3): "48df02fd096ca30493f4063b095583df754acab7c534671a9c9a5e0ea0d22c54",
 }
 EPOCH = 1_767_225_600
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from recorders import _encoding
 from recorders._encoding import NO_STEP, RECORD, Batch
-from recorders.analysis.timeline.rollup import Note
+from recorders.analysis.timeline import losses
+from recorders.analysis.timeline.rollup import AMOUNT, Note, Part
 from recorders.analysis.timeline.span_tracker import MAX_DEPTH, SpanTracker
 from recorders.analysis.timeline.state import SAVE, CapacityChange, Span, SpanStats
 from recorders.events import Event
@@ -22,7 +24,14 @@ _EVENTS = {event.value: event for event in Event}
 #: Values that say how much work a step did.
 AMOUNTS = ("tokens", "samples", "flops")
 #: The details of `Event.CAPACITY`.
-CAPACITY_KEYS = ("accelerators", "accelerators_per_rank", "workers", "slices", "total_slices")
+CAPACITY_KEYS = (
+    "accelerators",
+    "accelerators_per_rank",
+    "workers",
+    "slices",
+    "available_slices",
+    "total_slices",
+)
 _WITH_DETAILS = frozenset((*_encoding.WITH_NOTES, Event.WARNING, Event.CAPACITY))
 #: Signals that ask a process to stop. After the job's end, they do not undo the job.
 _STOP_SIGNALS = frozenset(("SIGTERM", "SIGINT", "SIGHUP"))
@@ -41,6 +50,9 @@ class RecordDispatcher:
         self.state = tracker.state
         #: Since the last rollup.
         self.notes: list[Note] = []
+        self.amount_parts: dict[str, Part] = {}
+        #: For the timeline to take: the first step about which more came after it had finished.
+        self.revised_row: int | None = None
         #: By tag: the handler, and the label and thread to give it.
         self._routes: dict[int, tuple[_Handler, Any, int]] = {}
         self._details: Mapping[int, Mapping[str, Any]] = {}
@@ -59,7 +71,7 @@ class RecordDispatcher:
             Event.SECTION_TIME.value: self._section_time,
             Event.START_CALL.value: self._start_call,
             Event.END_CALL.value: self._end_call,
-            Event.VALUES.value: self._touch,
+            Event.VALUES.value: self._values,
             Event.LAUNCH.value: self._touch,
             _encoding.VALUE: self._value,
             _encoding.LENGTH: self._set_length,
@@ -152,13 +164,21 @@ class RecordDispatcher:
     def _section_time(self, mono_ns: int, step: int, label: SpanStats, thread: int) -> None:
         state = self.state
         if self.tracker.touch(mono_ns, thread):
-            # It comes late, so count back from the unfinished step to its own.
-            behind = state.step + (not state.stepping) - step
-            if not 0 <= behind <= self.tracker.rows():
-                behind = 0
             label.owns.append(state.length)
-            label.rows.append(len(self.tracker.steps.owns) - behind)
+            label.rows.append(self._row_of(step))
         state.length = 0
+
+    def _row_of(self, step: int) -> int:
+        """Return the index, since the last rollup, of the step that a late record is about."""
+        state = self.state
+        rows = self.tracker.rows()
+        # Count back from the unfinished step to its own.
+        behind = state.step + (not state.stepping) - step
+        if not 0 <= behind <= rows:
+            behind = 0
+        if behind and (self.revised_row is None or rows - behind < self.revised_row):
+            self.revised_row = rows - behind
+        return len(self.tracker.steps.owns) - behind
 
     def _start_call(self, mono_ns: int, call: int, name: str, thread: int) -> None:
         self.tracker.touch(mono_ns, thread)
@@ -176,6 +196,12 @@ class RecordDispatcher:
     def _touch(self, mono_ns: int, step: int, label: object, thread: int) -> None:
         self.tracker.touch(mono_ns, thread)
 
+    def _values(self, mono_ns: int, step: int, label: object, thread: int) -> None:
+        attempt = self.tracker.touch(mono_ns, thread)
+        if attempt and step != NO_STEP:
+            for track in attempt.loss_tracks.values():
+                losses.name_step(track, mono_ns, step)
+
     def _value(
         self, mono_ns: int, bits: int, name: str, thread: int, deferred_step: int | None = None
     ) -> None:
@@ -183,6 +209,8 @@ class RecordDispatcher:
         if name not in values or values[name][0] <= mono_ns:
             values[name] = (mono_ns, bits)
         if name not in AMOUNTS:
+            if losses.is_followed(name):
+                self._loss(mono_ns, _encoding.bits_float(bits), name, deferred_step)
             return
         # A deferred value can arrive after the job's end.
         attempt = self.tracker.touch(mono_ns, thread) or self.state.attempts[-1]
@@ -197,6 +225,26 @@ class RecordDispatcher:
         if step == previous and step != NO_STEP:
             repeats += 1
         attempt.amount_repeats[name] = (step, repeats)
+        part = self.amount_parts.get(AMOUNT + name)
+        if part is None:
+            part = self.amount_parts[AMOUNT + name] = Part(array("i"), array("f"))
+        is_current = deferred_step is None or deferred_step == NO_STEP
+        part.rows.append(self._row_of(self.state.step if is_current else deferred_step or 0))
+        part.nanoseconds.append(amount)
+
+    def _loss(self, mono_ns: int, value: float, name: str, deferred_step: int | None) -> None:
+        state = self.state
+        # A deferred value can arrive after the next attempt has begun.
+        attempt = next((a for a in reversed(state.attempts) if a.start.time <= mono_ns), None)
+        if attempt is None or not attempt.stretches:
+            return
+        track = attempt.loss_tracks.get(name)
+        if track is None:
+            if len(attempt.loss_tracks) >= losses.MAX_TRACKS:
+                return
+            track = attempt.loss_tracks[name] = losses.LossTrack()
+        step = state.step if deferred_step is None else deferred_step
+        losses.follow(track, value, mono_ns, step, attempt.saved_steps)
 
     def _step_of_amount(self, deferred_step: int | None) -> int:
         """Return a number that the amounts of one step share, or `NO_STEP` if it is not known."""
@@ -244,6 +292,9 @@ class RecordDispatcher:
             if details.get("phase") == SAVE and not self.tracker.is_saving():
                 # The save that has just ended is the one that raised, so it holds nothing.
                 attempt.saved_totals = attempt.saved_totals[:-1]
+                attempt.saved_steps = [
+                    step for step in attempt.saved_steps if step != self.state.step
+                ]
 
     def _note_warning(self, message: object) -> None:
         warnings = self.state.warnings

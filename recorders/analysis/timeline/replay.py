@@ -35,17 +35,41 @@ class _Stopping(SpanTracker):
         super().end_step(mono_ns, step, label, thread)
 
 
+class _StoppingAtStep(SpanTracker):
+    """Stops once `steps_wanted` have finished, with `state.last` at that instant."""
+
+    steps_wanted = 0
+
+    def _finish_step(self, mono_ns: int) -> None:
+        super()._finish_step(mono_ns)
+        if self.rows() >= self.steps_wanted:
+            self.state.last = mono_ns
+            raise _Reached
+
+
+def replayed_time(limits: StallLimits, state: State, batches: Iterable[Batch], steps: int) -> int:
+    """Return when that many steps had finished, by carrying on from an earlier state."""
+    tracker = _StoppingAtStep(limits, state)
+    tracker.steps_wanted = steps
+    _feed_until_reached(tracker, batches)
+    return state.last
+
+
 def replayed(limits: StallLimits, state: State, batches: Iterable[Batch], mono_ns: int) -> Totals:
     """Return the totals at a time, by carrying on from an earlier state, which is changed."""
     tracker = _Stopping(limits, state)
     tracker.until = mono_ns
+    _feed_until_reached(tracker, batches)
+    return tracker.totals(mono_ns)
+
+
+def _feed_until_reached(tracker: SpanTracker, batches: Iterable[Batch]) -> None:
     dispatcher = RecordDispatcher(tracker)
     try:
         for batch in batches:
             dispatcher.feed(batch)
     except _Reached:
         pass
-    return tracker.totals(mono_ns)
 
 
 def interpolated(earlier: Totals, later: Totals, mono_ns: int) -> Totals:

@@ -11,6 +11,8 @@ from recorders.analysis.timeline.state import Totals
 
 #: Begins the name of a section among a rollup's `parts`.
 SECTION = "section:"
+#: Begins the name of an amount, such as `tokens`. Its part holds amounts in place of self times.
+AMOUNT = "amount:"
 
 
 class Note(NamedTuple):
@@ -44,7 +46,8 @@ class Rollup(NamedTuple):
     owns: array[int]
     #: For each break in the numbering of steps: the step's index, then its number.
     jumps: array[int]
-    #: By phase, or by `section:` and name. Step indexes count from this rollup's first step.
+    #: By phase, or by `section:` or `amount:` and name. Only the leader stores amounts. Step
+    #: indexes count from this rollup's first step.
     parts: dict[str, Part]
     state: bytes
 

@@ -32,6 +32,8 @@ RETRY_PHASES = REINIT_PHASES | {ELASTIC_WAIT}
 _NOTABLE_PHASES = RETRY_PHASES | {SAVE, RESTORE}
 #: A shorter save is a loop asking its checkpointer whether one is due.
 _SHORTEST_SAVE_NS = 10**6
+#: A loss that is read late may belong before a few of the latest checkpoints.
+_KEPT_SAVED_STEPS = 8
 
 
 class SpanTracker(SpanView):
@@ -355,6 +357,7 @@ class SpanTracker(SpanView):
             phases.append(Span(label, mono_ns))
             if label.name == SAVE:
                 state.saving_total = self.steps.finished_ns() + self._step.own
+                state.saving_step = state.step
 
     def end_phase(self, mono_ns: int, arg: int, label: SpanStats | None, thread: int) -> None:
         """End the phase with that label or, with none, the innermost custom phase."""
@@ -374,7 +377,7 @@ class SpanTracker(SpanView):
             span = phases.pop(index)
             self._finish_background(span, mono_ns)
             if span.label.name == SAVE and mono_ns - span.start >= _SHORTEST_SAVE_NS:
-                self._note_saved(self.state.saving_total)
+                self._note_saved(self.state.saving_total, self.state.saving_step)
 
     def _find_phase(self, label: SpanStats | None, thread: int) -> tuple[list[Span], int]:
         """Return a thread's open phases and the index of the one that an end closes, or -1."""
@@ -414,12 +417,14 @@ class SpanTracker(SpanView):
             state.irregular = True
             state.reinit += span.own
         elif span.own >= _SHORTEST_SAVE_NS:
-            self._note_saved(self.steps.finished_ns() + self._step.own)
+            self._note_saved(self.steps.finished_ns() + self._step.own, state.step)
             started = self.rows() + state.stepping
             if started > state.saved_row:
                 state.saves += 1
                 state.saved_row = started
 
-    def _note_saved(self, step_total_ns: int) -> None:
-        if self.attempt:
-            self.attempt.saved_totals = [*self.attempt.saved_totals[-1:], step_total_ns]
+    def _note_saved(self, step_total_ns: int, step: int) -> None:
+        if attempt := self.attempt:
+            attempt.saved_totals = [*attempt.saved_totals[-1:], step_total_ns]
+            if attempt.stretches and step != NO_STEP and step not in attempt.saved_steps[-1:]:
+                attempt.saved_steps = [*attempt.saved_steps, step][-_KEPT_SAVED_STEPS:]

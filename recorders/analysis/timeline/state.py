@@ -11,10 +11,12 @@ some fields keep short names, such as `own` for a self time and `row` for a step
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-from recorders._encoding import NO_STEP
+from recorders._encoding import NO_STEP, bits_float
+from recorders.analysis.timeline import losses
 from recorders.analysis.timeline.histogram import Histogram
 from recorders.analysis.timeline.step_rule import REINIT_PHASES
 
@@ -29,9 +31,11 @@ RECENT = 50
 #: How many times long work must come before it counts as recurring.
 RECURRENCES = 5
 #: Raise this when the state or the rules that fill it change, and extend `_migrate`.
-REVISION = 2
+REVISION = 3
 #: A shorter wait at an attempt's end is not worth a replay of the records.
 _SHORTEST_FINAL_WAIT_NS = 30 * 10**9
+#: Nor are the values of fewer steps than this, which show neither a slowdown nor a jump.
+_FEWEST_STEPS_WITH_VALUES = 16
 
 
 class Totals(NamedTuple):
@@ -216,6 +220,10 @@ class AttemptState:
     amount_repeats: dict[str, tuple[int, int]] = field(default_factory=dict)
     #: The total of the label `step` that each of its last two checkpoints holds.
     saved_totals: list[int] = field(default_factory=list)
+    #: The steps at which its latest checkpoints were saved.
+    saved_steps: list[int] = field(default_factory=list)
+    #: By name: its training losses, and the norm of its gradient.
+    loss_tracks: dict[str, losses.LossTrack] = field(default_factory=dict)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -250,8 +258,9 @@ class State:
     #: between them are one checkpoint.
     saves: int = 0
     saved_row: int = -1
-    #: The total of the label `step` when the latest save on another thread began.
+    #: The total of the label `step`, and the step, when the latest save on another thread began.
     saving_total: int = 0
+    saving_step: int = NO_STEP
     #: The length that the next `SECTION_TIME` has.
     length: int = 0
     labels: dict[str, SpanStats] = field(default_factory=dict)
@@ -285,12 +294,13 @@ def snapshot(state: State) -> bytes:
     return json.dumps(state, default=_to_json, separators=(",", ":")).encode()
 
 
-def restore(data: bytes, *, migrate: bool = True) -> State:
+def restore(data: bytes, *, migrate: bool = True, is_leader: bool = False) -> State:
     """Return the state of a snapshot.
 
     Args:
         data: What `snapshot` gave, in this release or an earlier one.
         migrate: Whether the state must be what today's rules would have come to.
+        is_leader: Whether it is the leader's, whose amounts and losses are needed step by step.
 
     Raises:
         ValueError: The data is no snapshot, or one that today's rules cannot carry on from.
@@ -298,19 +308,38 @@ def restore(data: bytes, *, migrate: bool = True) -> State:
     try:
         state = _from_json(State(**{"revision": 1, **json.loads(data)}))
         if migrate and state.revision != REVISION:
-            _migrate(state)
+            _migrate(state, is_leader=is_leader)
     except (TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ValueError("not a snapshot") from error
     return state
 
 
-def _migrate(state: State) -> None:
-    """Take over a state of revision 1, unless today's rules would have come to another one.
+def _migrate(state: State, *, is_leader: bool) -> None:
+    """Take over a state of an earlier revision, unless today's rules would have given another.
 
     The reader then replays the records, which is slower and gives the right result.
     """
-    if state.revision != 1:
+    if state.revision not in range(1, REVISION):
         raise ValueError("a later revision")
+    if state.revision < 2:
+        _check_accounting(state)
+    if state.revision < 3:
+        _check_values(state, is_leader=is_leader)
+    state.revision = REVISION
+
+
+def _check_values(state: State, *, is_leader: bool) -> None:
+    """Raise ValueError if the history of the loop's values, which the state lacks, matters."""
+    latest = [bits for name, (_, bits) in state.values.items() if losses.is_followed(name)]
+    if not all(math.isfinite(bits_float(bits)) for bits in latest):
+        raise ValueError("when its loss turned non-finite is not known")
+    has_values = latest or any(attempt.amounts for attempt in state.attempts)
+    if is_leader and has_values and state.labels[STEP].count >= _FEWEST_STEPS_WITH_VALUES:
+        raise ValueError("the loss and the amounts of each step are not known")
+
+
+def _check_accounting(state: State) -> None:
+    """Raise ValueError if today's rules of accounting may differ from the first release's."""
     if SAVE in state.background:
         raise ValueError("what its background saves hold is not known")
     latest = {name: label.total for name, label in state.labels.items()}
@@ -325,7 +354,6 @@ def _migrate(state: State) -> None:
         after = attempt.end.totals if attempt.end else latest
         if before and any(after.get(n, 0) > before.totals.get(n, 0) for n in REINIT_PHASES):
             raise ValueError("it may have rolled back by initialising again")
-    state.revision = REVISION
 
 
 def _to_json(value: Any) -> Any:
@@ -371,6 +399,7 @@ def _attempt_from_json(attempt: Any) -> Any:
     attempt.stretches = [StepRange(*item) for item in attempt.stretches]
     attempt.suspects = [StallCandidate(*item) for item in attempt.suspects]
     attempt.recurrences = [Recurrence(**item) for item in attempt.recurrences]
+    attempt.loss_tracks = {name: losses.from_json(t) for name, t in attempt.loss_tracks.items()}
     attempt.amount_repeats = {name: tuple(item) for name, item in attempt.amount_repeats.items()}
     if not all(item.period > 0 and item.recent_ns for item in attempt.recurrences):
         raise ValueError("bad recurring work")

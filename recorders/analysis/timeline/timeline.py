@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +14,9 @@ from recorders._encoding import RECORD, Batch
 from recorders.analysis.timeline import histogram, recurring, stall_archive, stall_rule
 from recorders.analysis.timeline.dispatch import RecordDispatcher
 from recorders.analysis.timeline.header import Header
-from recorders.analysis.timeline.replay import interpolated, replayed
-from recorders.analysis.timeline.rollup import SECTION, Note, Part, Replay, Rollup
+from recorders.analysis.timeline.pace import Pace, PaceSampler
+from recorders.analysis.timeline.replay import interpolated, replayed, replayed_time
+from recorders.analysis.timeline.rollup import AMOUNT, SECTION, Note, Part, Replay, Rollup
 from recorders.analysis.timeline.span_tracker import SpanTracker
 from recorders.analysis.timeline.state import (
     STEP,
@@ -86,6 +87,9 @@ class Timeline:
         #: For the ledger, which keeps here what it need not work out again for the next summary.
         self.ledger_cache: Any = None
         self._columns = StepColumns(keep_parts=not bounded)
+        self._pace = PaceSampler(self.owns, bounded=bounded)
+        #: For the diagnosis, which keeps here what it found in samples that have not changed.
+        self.pace_cache: dict[Any, Any] = {}
         self._notes: list[Note] = []
         #: The totals at each rollup. `_replays[i]` leads to `_totals[i]`.
         self._totals: list[Totals] = []
@@ -100,6 +104,7 @@ class Timeline:
         self._pending: list[Batch] = []
         self._archive_notes: list[Note] = []
         self._totals_by_time: dict[int, Totals] = {}
+        self._times_by_step_count: dict[int, int] = {}
 
     def _use(self, state: State) -> None:
         self.state = state
@@ -158,6 +163,9 @@ class Timeline:
             for stall in stalls:
                 self.stall_archive.add(attempt, stall)
         self._tracker.settled.clear()
+        if self.meter.revised_row is not None:
+            self._pace.revise(self.meter.revised_row)
+            self.meter.revised_row = None
 
     def add_note(self, event: Event, mono_ns: int, details: Mapping[str, Any]) -> None:
         """Read an event that is in no batch, such as an exit that a reader found out about."""
@@ -190,7 +198,7 @@ class Timeline:
         totals = tracker.totals(state.last)
         step_ns = array("q", tracker.steps.owns)
         histogram.add(state.histogram, tracker.steps.owns)
-        parts = self._fresh_parts()
+        parts = self._fresh_parts() | self._fresh_amounts()
         for label in (*state.labels.values(), *state.sections.values()):
             label.roll_up()
         rollup = Rollup(
@@ -206,6 +214,7 @@ class Timeline:
         state_before = self._rolled_state
         batches = self._pending
         self.meter.notes = []
+        self.meter.amount_parts = {}
         tracker.jumps = []
         self._pending = []
         self._archive_notes = []
@@ -219,7 +228,7 @@ class Timeline:
         """Take rollups in place of their records. On ValueError, nothing was taken."""
         if not rollups:
             return
-        state = restore(rollups[-1][0].state)
+        state = restore(rollups[-1][0].state, is_leader=self.job.leader)
         archived = [
             (note.attempt, stall)
             for rollup, _ in rollups
@@ -228,6 +237,7 @@ class Timeline:
         ]
         if self._pending:
             self.roll_up()
+        self._pace.revise(0)
         self._use(state)
         self.ledger_cache = None
         for attempt, stall in archived:
@@ -240,6 +250,7 @@ class Timeline:
 
     def keep_rows(self, rows: int) -> None:
         """Forget the columns of all but that many steps, once there are half as many again."""
+        self._pace.forget(self.step_count - rows)
         self._columns.keep(rows)
 
     def _continue_from(self, rollup: Rollup) -> None:
@@ -255,8 +266,14 @@ class Timeline:
             if label.rows
         }
 
+    def _fresh_amounts(self) -> dict[str, Part]:
+        return self.meter.amount_parts if self.job.leader else {}
+
     def _add(self, rollup: Rollup, replay: Replay | None) -> None:
-        self._columns.add(rollup)
+        spans = {name: part for name, part in rollup.parts.items() if not name.startswith(AMOUNT)}
+        self._columns.add(rollup._replace(parts=spans))
+        if self.job.leader:
+            self._pace.add(len(rollup.owns), rollup.parts)
         self._notes += [note for note in rollup.notes if not stall_archive.is_archive_note(note)]
         del self._notes[_KEPT_NOTES // 2 : -_KEPT_NOTES // 2]
         self._totals.append(rollup.mark)
@@ -320,6 +337,12 @@ class Timeline:
 
     def _past_totals(self, mono_ns: int) -> Totals:
         index = bisect_right(self._totals, mono_ns, key=attrgetter("time"))
+        if records := self._records_before(index):
+            return replayed(self.header.limits, *records, mono_ns)
+        return self._interpolate(index, mono_ns)
+
+    def _records_before(self, index: int) -> tuple[State, Iterable[Batch]] | None:
+        """Return the state and records that lead to a rollup, or None if they are forgotten."""
         batches: Iterable[Batch]
         if index == len(self._totals):
             state_before = self._rolled_state
@@ -327,10 +350,25 @@ class Timeline:
         elif replay := self._replays[index]:
             state_before, batches = replay()
         else:
-            return self._interpolate(index, mono_ns)
+            return None
         # A replay gives only totals, and those are the same under every revision of the rules.
-        state = restore(state_before, migrate=False)
-        return replayed(self.header.limits, state, batches, mono_ns)
+        return restore(state_before, migrate=False), batches
+
+    def time_after(self, steps: int) -> int:
+        """Return the time at which that many steps had finished. It must be at least one."""
+        known = self._times_by_step_count
+        if steps not in known:
+            if len(known) > _KEPT_INSTANTS:
+                known.clear()
+            index = bisect_left(self._totals, steps, key=attrgetter("rows"))
+            if records := self._records_before(index):
+                known[steps] = replayed_time(self.header.limits, *records, steps)
+            else:
+                earlier = self._totals[index - 1] if index else self.state.attempts[0].start
+                later = self._totals[index]
+                along_ns = (later.time - earlier.time) * (steps - earlier.rows)
+                known[steps] = earlier.time + along_ns // max(1, later.rows - earlier.rows)
+        return known[steps]
 
     def _interpolate(self, index: int, mono_ns: int) -> Totals:
         """Return the totals at a time before the rollup with that index."""
@@ -382,6 +420,11 @@ class Timeline:
         A bounded timeline has only those since its last rollup.
         """
         return self._columns.parts(self._fresh_parts())
+
+    def pace(self, steps: range) -> Pace:
+        """Return a bounded sample of the steps with those indexes. Only a leader has one."""
+        fresh = self._fresh_parts() | self._fresh_amounts()
+        return self._pace.pace(steps, self.step_count, fresh)
 
     def numbering(
         self, steps: StepRange, end: tuple[int, int] | None = None
