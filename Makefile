@@ -3,18 +3,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
+# The tests of one file share a worker, since they may share a server or a browser.
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-core lint bench
+.PHONY: demo test test-fast test-core lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/recorders demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# Every package, without the tests that start processes, servers or frameworks, or wait.
+test-fast: $(VENV)/.dev
+	$(PYTEST) -m "not slow" $(ARGS)
 
 # Needs no framework or vendor SDK, so it runs on every supported Python.
 test-core: $(VENV)/.core
-	$(BIN)/python -m pytest tests/capture tests/threads tests/analysis/goodput tests/test_importing.py tests/compatibility/test_format_1.py $(ARGS)
+	$(PYTEST) tests/capture tests/threads tests/analysis/goodput tests/test_importing.py tests/compatibility/test_format_1.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

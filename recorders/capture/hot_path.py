@@ -31,7 +31,7 @@ from recorders.journal.ring import SLOT, Buffer, Ring
 class SpanObserver(Protocol):
     """Lets a trainer hook see the phases and sections that the user records. It must not raise."""
 
-    def span_event(self, event: Event, name: str | None, is_block: bool) -> bool:
+    def span_event(self, event: Event, name: str | None, is_block: bool) -> bool | None:
         """Is called on the recording thread, before a phase's or a section's event is written.
 
         It is not called for `record_at`, nor for `record` with an event of `data_loading`.

@@ -84,6 +84,9 @@ def _events_in(payload: dict[str, Any]) -> Iterator[_Logged]:
             step = fields.whole(payload.get("step_count"), "step_count")
         elif span == "custom_badput_event":
             name = clip(fields.tidy(payload.get(f"{span}_type"), f"{span}_type")) or "unknown"
+        elif span == "elastic_wait":
+            is_scale_up = "scale_up" in str(payload.get("elastic_wait_event_type")).lower()
+            name = "elastic_scale_up" if is_scale_up else span
         elif event in _CUSTOM:
             name = span
         yield _Logged(fields.time(payload[key], key), event.value, step, name)

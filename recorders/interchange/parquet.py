@@ -61,7 +61,13 @@ def write_parquet(processes: Iterable[tuple[Timeline, Iterable[Entry]]], file: B
 
     def rows(timeline: Timeline, entries: Iterable[Entry]) -> Iterable[tuple[object, ...]]:
         job = timeline.job
-        who = (valid_text(job.run), valid_text(job.role), job.rank, job.world_size, valid_text(job.host))
+        who = (
+            valid_text(job.run),
+            valid_text(job.role),
+            job.rank,
+            job.world_size,
+            valid_text(job.host),
+        )
         shared = (*who, timeline.header.id, _json(job.metadata))
         for sequence, entry in enumerate(entries):
             yield (

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from recorders._encoding import NAME_MASK, RECORD, LateValue, any_top_bit, clip
-from recorders.analysis.timeline.dispatch import CAPACITY_KEYS
-from recorders.analysis.timeline.dispatch import Note
+from recorders.analysis.timeline.dispatch import CAPACITY_KEYS, Note
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.rollup import Rollup
 from recorders.analysis.timeline.state import BETWEEN, OTHER, STEP, State, Totals

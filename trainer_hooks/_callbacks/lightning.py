@@ -24,7 +24,8 @@ _FINDER_FILES = (".lr_find_", ".scale_batch_size_")
 
 def _package_names() -> list[str]:
     """Returns the names of Lightning in use. Each of the two accepts only its own callbacks."""
-    imported = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+    names = ["lightning.pytorch", "pytorch_lightning"]
+    imported = [name for name in names if name in sys.modules]
     if imported:
         return imported
     if importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec("lightning"):

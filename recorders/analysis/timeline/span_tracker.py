@@ -23,12 +23,12 @@ from recorders.analysis.timeline.state import (
     StepRange,
 )
 from recorders.analysis.timeline.step_rule import REINIT_PHASES, RELOADING_PHASES, classify_step
-from recorders.summary.categories import CUSTOM, ELASTIC_WAIT
+from recorders.summary.categories import CUSTOM, ELASTIC_SCALE_UP, ELASTIC_WAIT
 
 #: Open phases or sections on one thread. Deeper ones are starts whose ends never come.
 MAX_DEPTH = 64
 #: The phases that are part of the cost of a rollback, besides the restore.
-RETRY_PHASES = REINIT_PHASES | {ELASTIC_WAIT}
+RETRY_PHASES = REINIT_PHASES | {ELASTIC_WAIT, ELASTIC_SCALE_UP}
 _NOTABLE_PHASES = RETRY_PHASES | {SAVE, RESTORE}
 #: A shorter save is a loop asking its checkpointer whether one is due.
 _SHORTEST_SAVE_NS = 10**6
