@@ -79,7 +79,7 @@ def job(seed, ranks, steps, *, sigma=0.05, tail=0.02):
 
 
 def random_job(seed, *, slow):
-    """Its parts, its roles, and the rank that is 10% slow, if any."""
+    """Its parts, its roles, the rank that is 10% slow, if any, and the one that is often late."""
     rng = np.random.default_rng(seed)
     ranks = int(2 ** rng.uniform(3, 8.01))
     steps = int(rng.integers(100, 301))
@@ -99,4 +99,63 @@ def random_job(seed, *, slow):
     culprit = int(rng.integers(ranks)) if slow else None
     for part in (loading, forward, rest) if slow else ():
         part[culprit] *= 1.1
-    return (loading, forward, rest), [f"stage{number}" for number in stage], culprit
+    return (loading, forward, rest), [f"stage{number}" for number in stage], culprit, unlucky
+
+
+def elapsed(parts):
+    return float(sum(parts).max(0).sum())
+
+
+def busy_job(seed):
+    """A healthy job with noise, heavy tails, a warm-up, and work that recurs."""
+    rng = np.random.default_rng(seed)
+    ranks = int(2 ** rng.uniform(1, 6.01))
+    steps = int(rng.integers(400, 1201))
+    shape = (ranks, steps)
+    period = 10 ** rng.uniform(-0.7, 0.5)
+    scale = period * rng.normal(1, 0.007, (ranks, 1)) * noisy(rng, steps, 0.05, 0.01)
+    shared = noisy(rng, shape, rng.uniform(0.02, 0.1), rng.uniform(0, 0.03))
+    loading = 0.05 * scale * noisy(rng, shape, 0.3, 0.05)
+    forward, rest = (s * scale * shared * noisy(rng, shape, 0.02) for s in (0.35, 0.6))
+    # Each rank warms up at its own pace.
+    warm_up = rng.uniform(0.5, 3, (ranks, 1)) * np.exp(-np.arange(steps) / rng.uniform(1, 6))
+    forward += period * warm_up * noisy(rng, shape, 0.3)
+
+    def add_work(rows, columns, low, high):
+        length = period * rng.uniform(low, high)
+        rest[rows, columns] += length * noisy(rng, rest[rows, columns].shape, 0.15)
+
+    if rng.random() < 0.5:  # All ranks evaluate.
+        add_work(slice(None), slice(49, None, int(rng.choice([50, 100, 200]))), 1, 6)
+    if rng.random() < 0.7:  # The leader logs.
+        add_work(0, slice(0, None, int(rng.choice([5, 10, 20, 25, 50]))), 0.05, 1)
+    if rng.random() < 0.4:  # It saves every so many steps.
+        add_work(0, slice(63, None, int(rng.choice([64, 100, 250]))), 2, 6)
+    elif rng.random() < 0.5:  # It saves on a timer.
+        ends = np.cumsum((loading + forward + rest).max(0))
+        timer = period * rng.uniform(40, 150)
+        add_work(0, np.flatnonzero(np.diff(ends // timer)), 2, 6)
+    return loading, forward, rest
+
+
+def add_pauses(seed, parts, share):
+    """Make one rank pause so that the job takes that share longer. Return it and the seconds."""
+    rng = np.random.default_rng([seed, 1])
+    ranks, steps = parts[0].shape
+    rank = int(rng.integers(ranks))
+    rate = 10 ** rng.uniform(-1.6, -0.7)
+    is_late = rng.random(steps) < rate
+    # Pauses of the leader that come on a schedule cannot be told from its work.
+    if rank and rng.random() < 0.3:
+        is_late = np.arange(steps) % round(1 / rate) == 3
+    pauses = is_late * noisy(rng, steps, rng.uniform(0.05, 0.3))
+    busy = sum(parts)
+    slack = busy.max(0) - busy[rank]
+    cost = share * elapsed(parts)
+    low, high = 0.0, cost + slack.max()
+    for _ in range(40):
+        size = (low + high) / 2
+        is_enough = np.maximum(0, size * pauses - slack).sum() > cost
+        low, high = (low, size) if is_enough else (size, high)
+    parts[rng.integers(3)][rank] += size * pauses
+    return rank, cost

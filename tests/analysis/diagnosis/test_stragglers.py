@@ -14,8 +14,12 @@ def test_a_rank_10_percent_slow_is_found_and_healthy_jobs_are_left_alone(request
     jobs = 1000 if request.config.getoption("--long") else 100
     found = false = 0
     for seed in range(2 * jobs):
-        parts, roles, culprit = random_job(seed, slow=seed % 2 == 0)
+        parts, roles, culprit, unlucky = random_job(seed, slow=seed % 2 == 0)
         findings, _ = verdict(*parts, roles=roles, marks=("data_loading", "sync"))
+        # The rank that is often late may be named as such, and no other.
+        findings = [
+            f for f in findings if not (f.details.get("intermittent") and f.rank == unlucky)
+        ]
         found += [finding.rank for finding in findings] == [culprit]
         false += culprit is None and bool(findings)
     print(f"found {found} of {jobs}; {false} of {jobs} healthy jobs had a finding")
@@ -159,10 +163,12 @@ def test_a_rank_twice_as_slow_is_found_in_few_steps(ranks, steps, start, end):
     assert finding.seconds == pytest.approx(end - start, rel=0.1)
 
 
-def test_a_noisy_rank_that_is_often_unlucky_is_no_straggler():
-    false = 0
+def test_a_noisy_rank_that_is_often_late_is_not_called_slow_throughout():
+    false = named = 0
     for seed in range(20):
         parts = job(seed, 4, 400, sigma=0.17, tail=0.05)
         parts[2][1] += np.random.default_rng(seed + 100).random(400) < 0.28
-        false += bool(verdict(*parts)[0])
-    assert false <= 1
+        findings, _ = verdict(*parts)
+        false += any(f.rank != 1 or not f.details["intermittent"] for f in findings)
+        named += [finding.rank for finding in findings] == [1]
+    assert false <= 1 and named >= 19

@@ -12,10 +12,13 @@ from recorders._text import duration, printable
 from recorders.analysis.diagnosis import phrases
 from recorders.analysis.diagnosis.evidence import Clue, Detection, RunView
 from recorders.analysis.diagnosis.ranks import RankAttempt
+from recorders.analysis.diagnosis.root_causes.explain import explain
+from recorders.analysis.diagnosis.stragglers.intermittent import Late, late_rows
 from recorders.analysis.diagnosis.stragglers.outliers import Slow, glaring_rows, slow_rows
 from recorders.analysis.diagnosis.stragglers.step_table import (
     LOADING,
     Floats,
+    Integers,
     Table,
     medians,
     tables,
@@ -57,11 +60,15 @@ class _Case:
     whole_host: bool | None
     phase: str
     steps: tuple[int, int]
+    #: When the first of them began and the last ended, in epoch seconds.
     time: float
+    end_time: float
     excess: float
     #: The excess as a share of its peers' busy time, where that is known.
     share: float | None
     seconds: float
+    #: Set if it was late in only some of those steps.
+    late: Late | None = None
 
 
 def find_stragglers(run: RunView) -> list[Detection]:
@@ -72,6 +79,8 @@ def find_stragglers(run: RunView) -> list[Detection]:
         notes[table.attempts[0].job.role] = _blind_spot(table)
         for case in _cases(table) if len(table.steps) >= LEAST_STEPS else ():
             job = case.attempt.job
+            if case.late and case.late.is_scheduled and not _is_garbage_collection(case, run):
+                continue
             cases[job.role, job.host, None if case.whole_host else job.rank].append(case)
     found = [_detection(own, roles=run.has_roles) for own in cases.values()]
     found.sort(key=lambda detection: -detection.finding.seconds)
@@ -81,6 +90,11 @@ def find_stragglers(run: RunView) -> list[Detection]:
             f"Only the worst {_MOST_FINDINGS} of {len(found)} stragglers are listed."
         )
     return found[:_MOST_FINDINGS]
+
+
+def _is_garbage_collection(case: _Case, run: RunView) -> bool:
+    """Return whether samples show that what looks like the leader's own work is the collector's."""
+    return explain(_detection([case], roles=run.has_roles), run).root_cause == "garbage_collection"
 
 
 def _blind_spot(table: Table) -> str:
@@ -94,7 +108,50 @@ def _blind_spot(table: Table) -> str:
     return ""
 
 
-def _cases(table: Table) -> Iterator[_Case]:
+def _cases(table: Table) -> list[_Case]:
+    steady = list(_steady_cases(table))
+    slow = {rank for case in steady for rank in case.ranks}
+    rows = {row for row, attempt in enumerate(table.attempts) if attempt.job.rank in slow}
+    return [*steady, *_intermittent_cases(table, rows)]
+
+
+def _intermittent_cases(table: Table, skip: set[int]) -> Iterator[_Case]:
+    found: dict[int, Late] = {}
+    for names, values in table.series:
+        # Of two ranks, the one that waits in a section would look like the late one.
+        if not table.synced and table.rank_count == 2 and names != (LOADING,):
+            continue
+        # The last series holds the most, so it tells best what the lateness cost.
+        for late in late_rows(table, values, skip):
+            if late.is_scheduled and late.rows[0] in found:
+                continue
+            found = {row: other for row, other in found.items() if row not in late.rows}
+            if not any(late.rows[0] in other.rows for other in found.values()):
+                found[late.rows[0]] = late
+    if not found:
+        return
+    unusual = skip.union(*(late.rows for late in found.values()))
+    usual = [row for row in range(len(table.attempts)) if row not in unusual]
+    peers = [table.parts(row) for row in usual[:: max(1, len(usual) // _PEERS)]]
+    for row, late in found.items():
+        attempt = table.attempts[row]
+        has_neighbours = attempt.job.host and table.host_sizes[attempt.job.host] > 1
+        yield _Case(
+            attempt=attempt,
+            ranks=sorted(table.attempts[row].job.rank for row in late.rows),
+            whole_host=len(late.rows) > 1 if has_neighbours else None,
+            phase=_phase(table, row, late.columns, peers),
+            steps=(int(table.steps[late.columns[0]]), int(table.steps[late.columns[-1]])),
+            time=float(table.times[late.columns[0]]),
+            end_time=float(table.times[late.columns[-1]]) + table.period + late.excess,
+            excess=late.excess,
+            share=None,
+            seconds=late.seconds,
+            late=late,
+        )
+
+
+def _steady_cases(table: Table) -> Iterator[_Case]:
     found: dict[int, tuple[Slow, Floats]] = {}
     leads = np.array([attempt.job.leader for attempt in table.attempts])
     for names, values in table.series:
@@ -138,9 +195,10 @@ def _cases(table: Table) -> Iterator[_Case]:
             attempt=attempt,
             ranks=[table.attempts[row].job.rank for row in rows],
             whole_host=whole_host,
-            phase=_phase(table, slow, peers),
+            phase=_phase(table, slow.row, np.arange(slow.start, slow.end), peers),
             steps=(int(table.steps[slow.start]), int(table.steps[slow.end - 1])),
             time=float(table.times[slow.start]),
+            end_time=float(table.times[slow.end - 1]) + table.period,
             excess=slow.excess,
             share=slow.excess / own if own else None,
             seconds=_cost(table, slow),
@@ -148,7 +206,7 @@ def _cases(table: Table) -> Iterator[_Case]:
 
 
 def _slow(table: Table, values: Floats, bars: Floats) -> list[Slow]:
-    found = slow_rows(values, bars) if len(table.steps) >= _LEAST_COMPARED else []
+    found = slow_rows(values, bars, table.rank_count) if len(table.steps) >= _LEAST_COMPARED else []
     rows = {slow.row for slow in found}
     return found + [
         slow
@@ -177,10 +235,9 @@ def _sustained(table: Table, slow: Slow) -> bool:
     return lasted and _cost(table, slow) >= enough
 
 
-def _phase(table: Table, slow: Slow, peers: Sequence[dict[str, Floats]]) -> str:
-    """The part that has most of the excess."""
-    own = table.parts(slow.row)
-    columns = slice(slow.start, slow.end)
+def _phase(table: Table, row: int, columns: Integers, peers: Sequence[dict[str, Floats]]) -> str:
+    """Return the part that has most of a row's excess in those columns."""
+    own = table.parts(row)
     none = np.zeros(len(table.steps))
 
     def excess(name: str) -> float:
@@ -199,14 +256,23 @@ def _detection(cases: Sequence[_Case], *, roles: bool) -> Detection:
     steps = first.steps[0], cases[-1].steps[1]
     where = "its steps" if worst.phase == STEP else printable(worst.phase)
     by = f"{duration(worst.excess)} a step"
-    by += "" if worst.share is None else f" ({worst.share:.0%} of own time)"
+    by += "" if worst.share is None else f" ({worst.share:.0%} of its busy time)"
     when = f"steps {steps[0]}-{steps[1]}" + (f" of {len(cases)} attempts" if cases[1:] else "")
     subject = phrases.subject([job], roles=roles)
     if worst.whole_host:
         names = phrases.name_ranks(((job.role, rank) for rank in worst.ranks), roles=roles)
         subject = f"The whole host {printable(job.host)} ({names})"
-    message = f"{subject} is slow in {where} by {by} over {when}, which cost up to "
-    message += f"{duration(seconds)}."
+    if worst.late:
+        late_steps = sum(case.late.steps for case in cases if case.late)
+        message = f"{subject} is late now and then in {where}: by about {duration(worst.excess)} "
+        message += f"in {late_steps} of {when}, which cost {duration(seconds)}."
+        fact = f"It was that late in {worst.late.steps} steps, and its peers in "
+        fact += f"{worst.late.peer_steps:.1f} on average."
+    else:
+        late_steps = None
+        message = f"{subject} is slow in {where} by {by} over {when}, which cost up to "
+        message += f"{duration(seconds)}."
+        fact = f"Its median step took {duration(worst.excess)} longer than its peers' in {where}."
     if worst.whole_host is False:
         message += " The host as a whole is not slow."
     # Which of a host's ranks is the slowest changes from one reading to the next.
@@ -228,15 +294,23 @@ def _detection(cases: Sequence[_Case], *, roles: bool) -> Detection:
             "excess_seconds": worst.excess,
             "whole_host": worst.whole_host,
             "ranks": worst.ranks,
+            "intermittent": worst.late is not None,
+            "late_steps": late_steps,
+            "stretches": [
+                {
+                    "time": case.time,
+                    "first_step": case.steps[0],
+                    "last_step": case.steps[1],
+                    "seconds": case.seconds,
+                }
+                for case in cases
+            ],
         },
     )
     return Detection(
         finding=finding,
         describe=lambda _: message,
         culprits=[worst.attempt],
-        clues=[
-            Clue(
-                f"Its median step took {duration(worst.excess)} longer than its peers' in {where}."
-            )
-        ],
+        end_aligned_ns=round(worst.end_time * 1e9),
+        clues=[Clue(fact)],
     )

@@ -52,25 +52,31 @@ class Slow:
     excess: float
 
 
-def slow_rows(values: Floats, bars: Floats) -> list[Slow]:
-    """Return the rows that are slow. `bars` has, for each row, the least excess that matters."""
+def slow_rows(values: Floats, bars: Floats, rank_count: int) -> list[Slow]:
+    """Return the rows that are slow.
+
+    Args:
+        values: Seconds by rank and step.
+        bars: For each row, the least excess that matters.
+        rank_count: How many ranks the rows were chosen from, each of which could be unlucky.
+    """
     ranks, columns = values.shape
     bar = float(bars.min())
     residuals = values - medians(values, 0)
     np.nan_to_num(residuals, copy=False)
     # With few ranks, each is a large part of the median that it is compared with.
     few = ranks / (ranks - 1)
-    reach = max(1.5 * _noise(residuals), 2 * bar / few)
+    reach = max(1.5 * step_noise(residuals), 2 * bar / few)
     np.clip(residuals, -reach, reach, out=residuals)
     deviation = few * _long_run_deviation(residuals[:_PEERS]) + bar * 1e-3
 
-    levels = _above_median(residuals.mean(1, keepdims=True))[:, 0]
+    levels = above_median(residuals.mean(1, keepdims=True))[:, 0]
     error = deviation / math.sqrt(columns)
-    persistent = levels > max(_quantile(ranks) * error, bar / 3)
+    persistent = levels > max(_quantile(rank_count) * error, bar / 3)
     if ranks >= 16:
         spread = math.sqrt(max(0.0, (float(np.quantile(levels, 0.25)) / _QUARTILE) ** 2 - error**2))
         bars = np.clip(_SPREADS * spread, bars, _MOST_RAISED * bars)
-    windows = _best_windows(residuals, deviation, bar)
+    windows = _best_windows(residuals, deviation, bar, rank_count)
 
     candidates = sorted({*map(int, np.flatnonzero(persistent)), *windows})
     if not candidates:
@@ -101,9 +107,9 @@ def glaring_rows(values: Floats, bars: Floats) -> list[Slow]:
 
     Each has its longest such stretch. In a table shorter than one, it must be the whole row.
     """
-    excess = _above_median(values)
+    excess = above_median(values)
     least = min(_GLARING_STEPS, values.shape[1])
-    limits = np.maximum(_GLARING_BARS * bars, 2 * _noise(np.nan_to_num(excess[:_PEERS])))
+    limits = np.maximum(_GLARING_BARS * bars, 2 * step_noise(np.nan_to_num(excess[:_PEERS])))
     above = excess > limits[:, None]
     found = []
     for row in map(int, np.flatnonzero(above.sum(1) >= least)):
@@ -114,17 +120,29 @@ def glaring_rows(values: Floats, bars: Floats) -> list[Slow]:
     return found
 
 
-def _noise(residuals: Floats) -> float:
-    """The deviation of one step, leaving out heavy tails."""
+def step_noise(residuals: Floats) -> float:
+    """Return the deviation of one step, leaving out heavy tails."""
     return float(np.quantile(np.abs(np.diff(residuals[:_PEERS])), 0.6)) / _DIFFERENCE_AT_60_PERCENT
+
+
+def log_chance(hits: float, tries: float, chance: float) -> float:
+    """Return the logarithm of an upper bound on the chance of that many hits or more."""
+    if hits <= tries * chance:
+        return 0.0
+    misses = tries - hits
+    ways = math.lgamma(tries + 1) - math.lgamma(hits + 1) - math.lgamma(misses + 1)
+    exactly = ways + hits * math.log(chance) + misses * math.log1p(-chance)
+    # Each further term of the binomial sum is at most this share of the one before.
+    ratio = misses * chance / ((hits + 1) * (1 - chance))
+    return exactly - math.log1p(-ratio)
 
 
 def _quantile(tests: int) -> float:
     return NormalDist().inv_cdf(1 - _CHANCE / tests)
 
 
-def _above_median(levels: Floats) -> Floats:
-    """The lower median, so that half of the ranks can be slow: one host of two."""
+def above_median(levels: Floats) -> Floats:
+    """Subtract the lower median of the rows, so that half can be slow: one host of two."""
     middle = (len(levels) - 1) // 2
     result: Floats = levels - np.partition(levels, middle, 0)[middle]
     return result
@@ -150,7 +168,9 @@ def _long_run_deviation(residuals: Floats) -> float:
     return found
 
 
-def _best_windows(residuals: Floats, deviation: float, bar: float) -> dict[int, tuple[int, int]]:
+def _best_windows(
+    residuals: Floats, deviation: float, bar: float, rank_count: int
+) -> dict[int, tuple[int, int]]:
     """For each row that stands out in a window, the columns of the one where it does so most."""
     ranks = len(residuals)
     count = residuals.shape[1] // _BLOCK
@@ -158,12 +178,12 @@ def _best_windows(residuals: Floats, deviation: float, bar: float) -> dict[int, 
     skipped = residuals.shape[1] - count * _BLOCK
     sums = np.zeros((ranks, count + 1))
     np.cumsum(_blocks(residuals[:, skipped:], _BLOCK), 1, out=sums[:, 1:])
-    best = np.full(ranks, _quantile(ranks * max(1, count)))
+    best = np.full(ranks, _quantile(rank_count * max(1, count)))
     found = {}
     size = 4
     while size <= count:
         ends = np.arange(count, size - 1, -max(1, size // 4))
-        levels = _above_median((sums[:, ends] - sums[:, ends - size]) / size)
+        levels = above_median((sums[:, ends] - sums[:, ends - size]) / size)
         where = levels.argmax(1)
         highest = levels.max(1)
         scores = highest * math.sqrt(size * _BLOCK) / deviation

@@ -18,6 +18,7 @@ from recorders.analysis.timeline.state import STEP
 
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 LOADING = "data_loading"
 #: A longer run is sampled, so that a table stays within these.
@@ -35,6 +36,9 @@ class Table:
     """One attempt of one role. Times are seconds, and NaN where they are not known."""
 
     attempts: list[RankAttempt]
+    #: How many ranks ran together, in all and on each host.
+    rank_count: int
+    host_sizes: Counter[str]
     #: For each column: its place in the attempt, its step, and about when it began (epoch seconds).
     places: Integers
     steps: Integers
@@ -198,6 +202,8 @@ def _table(attempts: list[RankAttempt]) -> Table:
     counts = np.append(0, np.append(chosen[1:], len(own.rows)))
     return Table(
         attempts=attempts,
+        rank_count=len(attempts),
+        host_sizes=Counter(attempt.job.host for attempt in attempts),
         places=places,
         steps=own.steps[chosen],
         times=times,
