@@ -126,11 +126,11 @@ class Loop(Generic[_T], metaclass=abc.ABCMeta):
         vars(twin).update(vars(self), _iterable=iterable, _own_iterator=None)
         return twin
 
-    def _start(self, **known: Any) -> bool:
+    def _start(self, began_ns: int | None = None, **known: Any) -> bool:
         """Opens the job. Returns False in a process that must record nothing."""
         if _in_loader_worker():
             return False
-        self._session.start(**known)
+        self._session.start(began_ns, **known)
         watch_torch_compile()
         return True
 

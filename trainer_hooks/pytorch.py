@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import multiprocessing.context
 from collections.abc import Iterable, Sequence
+from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from recorders import ConfigError
+from recorders import ConfigError, Event, measurement
 from trainer_hooks._common.measured_loop import FetchListener
 from trainer_hooks._common.proxy import proxy_for, unwrap
-from trainer_hooks._common.session import Session
+from trainer_hooks._common.session import Session, is_measuring
+from trainer_hooks._torch.early_loads import EarlyLoads
 from trainer_hooks.loop import Loop
 
 if TYPE_CHECKING:
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 __all__ = ["measure"]
 
 _T = TypeVar("_T")
+
+_early_loads = EarlyLoads()
+_early_loads.watch()
 
 
 def measure(
@@ -38,8 +43,8 @@ def measure(
         optimizer: The optimizer, or a list of all those that share a step.
         model: The outermost model, as the loop calls it. It shows where a step starts, and gives
             the sections `forward`, `backward` and, under DDP or FSDP, `sync`.
-        first_step: The number of the first step. By default steps go on from the optimizer's own
-            count, which Adam and similar optimizers keep and SGD does not.
+        first_step: The number of the first step. By default steps go on from those that the
+            restored checkpoint holds.
         config: Goes to `measurement.initialize`, unless a measurement is running already.
         **keys: Go there too.
 
@@ -52,7 +57,7 @@ def measure(
     import torch
 
     given = optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
-    optimizers = [_innermost(each) for each in given]
+    optimizers = [inner for each in given for inner in _innermost(each)]
     if not isinstance(model, torch.nn.Module | None):
         raise ConfigError(_misplaced("model", model))
     earlier = unwrap(loader)
@@ -66,15 +71,28 @@ def measure(
     return cast("Loop[_T]", measured if loader is None else proxy_for(measured))
 
 
-def _innermost(optimizer: object) -> torch.optim.Optimizer:
-    """Returns the optimizer inside wrappers, such as Accelerate's, that do not pass hooks on."""
+def _innermost(optimizer: object) -> list[torch.optim.Optimizer]:
+    """Returns the optimizers inside wrappers that keep no state or do not pass hooks on.
+
+    Accelerate's wrapper holds one optimizer, and torchtitan's holds a list.
+    """
     import torch
 
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner
+    for name in ("optimizer", "optimizers"):
+        held = getattr(optimizer, name, None)
+        parts = held if isinstance(held, list | tuple) else [held]
+        if parts and all(isinstance(part, torch.optim.Optimizer) for part in parts):
+            return [inner for part in parts for inner in _innermost(part)]
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(_misplaced("optimizer", optimizer))
-    return optimizer
+    return [optimizer]
+
+
+def _moved_up_to_now(times_ns: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Returns one interval that ends now and is as long as all of those together."""
+    now_ns = monotonic_ns()
+    total_ns = sum(end - start for start, end in times_ns)
+    return [(now_ns - total_ns, now_ns)] if times_ns else []
 
 
 def _misplaced(name: str, value: object) -> str:
@@ -103,7 +121,9 @@ class _Loader(Loop[_T]):
 
     @property
     def step(self) -> int | None:
-        return None if self._observer is None else self._observer.latest_step
+        observer = self._observer
+        step = None if observer is None else observer.latest_step
+        return None if observer is None or step is None else step - observer.numbers.correction
 
     def log(self, /, **values: Any) -> None:
         observer = self._observer
@@ -117,13 +137,23 @@ class _Loader(Loop[_T]):
             state.update(_optimizers=[], _model=None)
         return state
 
-    def _start(self, **known: Any) -> bool:
-        from trainer_hooks._torch.loop_observer import observe
+    def _start(self, began_ns: int | None = None, **known: Any) -> bool:
+        from trainer_hooks._torch.observers import observe
         from trainer_hooks._torch.rank_waits import known_rank
 
-        if not super()._start(**known_rank()):
+        loads_ns = _early_loads.take()
+        if loads_ns and not is_measuring():
+            # The job starts earlier by the time of the loads, and by nothing that came between.
+            loads_ns = _moved_up_to_now(loads_ns)
+            began_ns = loads_ns[0][0]
+        if not super()._start(began_ns=began_ns, **known_rank()):
             return False
+        for start_ns, end_ns in loads_ns:
+            measurement.record_at(start_ns, Event.START_CHECKPOINT_RESTORE)
+            measurement.record_at(end_ns, Event.END_CHECKPOINT_RESTORE)
         self._observer = observe(self._optimizers, self._model, self._first_step, self._has_loader)
+        if loads_ns and self._observer is not None:
+            self._observer.numbers.checkpoint_loaded()
         self._first_step = None
         return True
 

@@ -179,7 +179,17 @@ def test_accelerate_prepares_a_measured_loader_and_the_steps_are_seen(optimizer,
     summary = finished()
     assert isinstance(loader, accelerate.data_loader.DataLoaderShard)
     assert summary.kept_steps == 12
-    assert any("Call measure() last" in warning for warning in summary.warnings)
+    assert summary.phase_counts["data_loading"] == 2 * (6 + 2)
+    assert not summary.warnings
+
+
+def test_a_measured_loader_that_the_loop_does_not_read_is_reported(optimizer, model):
+    loader = DataLoader(DATA)
+    measure(loader, optimizer, model, run="job")
+    for _ in range(2):
+        train(loader, optimizer, model)
+
+    assert any("Call measure() last" in warning for warning in finished().warnings)
 
 
 @pytest.mark.slow
@@ -192,7 +202,9 @@ def test_accelerate_skips_batches_of_a_measured_loader(optimizer, model):
     train(loader, optimizer, model)
 
     assert isinstance(rest, accelerate.data_loader.DataLoaderShard)
-    assert finished().kept_steps == 4 + 6
+    summary = finished()
+    assert summary.kept_steps == 4 + 6
+    assert summary.phase_counts["data_loading"] == (4 + 2) + (6 + 2)
 
 
 @pytest.mark.slow

@@ -55,6 +55,16 @@ def test_torch_save_and_load_are_timed_if_they_carry_a_model(state, count, optim
     assert saves_and_restores() == (count, count)
 
 
+def test_save_and_load_are_timed_when_they_were_imported_by_name(optimizer, model):
+    from torch import load, save
+
+    for _ in train(torch.ones(1, 4), optimizer, model):
+        save(model.state_dict(), "saved.pt")
+        load("saved.pt", weights_only=True)
+
+    assert saves_and_restores() == (1, 1)
+
+
 def test_a_model_that_is_saved_whole_during_an_epoch_holds_nothing_of_ours(optimizer, model):
     saved = io.BytesIO()
     for _ in train(torch.ones(2, 4), optimizer, model):

@@ -15,7 +15,7 @@ from tests.trainer_hooks.fake_time import fake_time
 from trainer_hooks.pytorch import measure
 
 torch = pytest.importorskip("torch")
-import trainer_hooks._torch.loop_observer  # noqa: E402, F401
+import trainer_hooks._torch.observers  # noqa: E402, F401
 
 BATCH = torch.ones(2, 4)
 
@@ -377,9 +377,6 @@ def test_the_dummy_update_of_dcp_shifts_no_number(clock, dummy_in_first_attempt)
             for _ in loader:
                 train(clock, optimizer, model)
             saved = copy.deepcopy(state_dict.get_optimizer_state_dict(model, optimizer))
-        for thread in threading.enumerate():
-            if thread.name == "recorders-offset":
-                thread.join()
 
     assert ended_steps() == [1, 2, 3, 4, 5, 6]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from recorders import Event, measurement
 from trainer_hooks._common.patches import Patches
 from trainer_hooks._common.session import guarded
 from trainer_hooks._common.steps import StepTracker
+from trainer_hooks._torch.checkpoint_contents import is_checkpoint
 
 _SAVE = "checkpoint_save"
 _RESTORE = "checkpoint_restore"
@@ -34,10 +34,6 @@ _TIMED_CALLS: Mapping[str, tuple[tuple[str | None, str, str], ...]] = {
     ),
 }
 
-#: How far into a saved object to look for a state dictionary.
-_MAX_DEPTH = 3
-_MAX_ITEMS = 32
-
 
 class CheckpointTimer:
     """Records checkpoint calls as phases between `install` and `remove`.
@@ -47,12 +43,14 @@ class CheckpointTimer:
 
     Args:
         steps: The tracker of the training thread.
+        loaded: Called after a `torch.load` of a checkpoint, of which the tracker does not hear.
     """
 
     _installed: ClassVar[CheckpointTimer | None] = None
 
-    def __init__(self, steps: StepTracker) -> None:
+    def __init__(self, steps: StepTracker, loaded: Callable[[], None]) -> None:
         self._steps = steps
+        self._loaded = loaded
         self._measurement: object = None
         self._patches = Patches()
         self._patched_modules: set[str] = set()
@@ -84,6 +82,9 @@ class CheckpointTimer:
             self._patched_modules.add("torch")
             self._patches.add(torch, "save", self._torch_save)
             self._patches.add(torch, "load", self._torch_load)
+            # Code that imported those two by name reaches only the functions that they call.
+            self._patches.add(torch.serialization, "_save", self._torch_save)
+            self._patches.add(torch.serialization, "_load", self._torch_load)
         for module_name, calls in _TIMED_CALLS.items():
             module = sys.modules.get(module_name)
             if module is not None and module_name not in self._patched_modules:
@@ -121,7 +122,7 @@ class CheckpointTimer:
             self._threads_in_a_call.discard(thread)
 
     def _torch_save(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_unmarked(_SAVE) and _is_checkpoint(args[0] if args else kwargs.get("obj")):
+        if self._is_unmarked(_SAVE) and is_checkpoint(args[0] if args else kwargs.get("obj")):
             return self._timed(_SAVE, original, *args, **kwargs)
         return original(*args, **kwargs)
 
@@ -129,33 +130,15 @@ class CheckpointTimer:
         if not self._is_unmarked(_RESTORE):
             return original(*args, **kwargs)
         began_ns = monotonic_ns()
-        loaded = original(*args, **kwargs)
+        thread = threading.get_ident()
+        self._threads_in_a_call.add(thread)
+        try:
+            loaded = original(*args, **kwargs)
+        finally:
+            self._threads_in_a_call.discard(thread)
         # Only the result tells a checkpoint from a shard of data.
-        if _is_checkpoint(loaded):
+        if is_checkpoint(loaded):
             self._steps.events.add(Event.START_CHECKPOINT_RESTORE, at_ns=began_ns)
             self._steps.events.add(Event.END_CHECKPOINT_RESTORE)
+            self._loaded()
         return loaded
-
-
-@guarded
-def _is_checkpoint(value: object, depth: int = _MAX_DEPTH) -> bool:
-    """Returns whether the object holds a model, or the state of a model or an optimizer."""
-    if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
-        return True
-    if isinstance(value, dict):
-        if hasattr(value, "_metadata") or "param_groups" in value:
-            return True
-        items = list(itertools.islice(value.items(), _MAX_ITEMS))
-        if any(_is_parameter(key, item) for key, item in items):
-            return True
-        parts = [item for _, item in items]
-    elif isinstance(value, list | tuple):
-        parts = list(value[:_MAX_ITEMS])
-    else:
-        return False
-    return depth > 1 and any(_is_checkpoint(part, depth - 1) for part in parts)
-
-
-def _is_parameter(key: object, value: object) -> bool:
-    is_named_like_one = isinstance(key, str) and key.endswith((".weight", ".bias"))
-    return is_named_like_one and isinstance(value, torch.Tensor)

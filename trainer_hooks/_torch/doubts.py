@@ -1,8 +1,9 @@
 """What the PyTorch hook says in the log and in the report when it cannot tell."""
 
 NO_COUNT = (
-    "{} was restored but does not count its steps, so the report cannot tell which steps were done"
-    " again. Pass first_step= to measure()."
+    "{} was restored but does not count its steps, and this run has no note of the checkpoint. The"
+    " report cannot tell which steps were done again, and counts none. Pass first_step= to"
+    " measure()."
 )
 NO_START = (
     "The PyTorch hook cannot tell where steps start, because it sees neither a batch nor a forward"

@@ -22,10 +22,18 @@ from torch.compiler import is_compiling
 from recorders import Event, measurement
 from trainer_hooks._common.session import guarded
 from trainer_hooks._common.steps import StepTracker, report_doubt
-from trainer_hooks._torch import doubts, step_numbers
+from trainer_hooks._torch import doubts
+from trainer_hooks._torch.accelerate_loaders import follow_accelerate, stop_following_accelerate
 from trainer_hooks._torch.checkpoints import CheckpointTimer
 from trainer_hooks._torch.devices import clock_for
 from trainer_hooks._torch.model_hooks import ModelHooks
+from trainer_hooks._torch.optimizers import (
+    has_gradients,
+    has_zero_rate,
+    is_called_to_create_state,
+    parameters_of,
+)
+from trainer_hooks._torch.step_numbers import StepNumbers
 
 #: The epoch of batches whose loading the user marks as `data_loading`.
 _MARKED_EPOCH = -1
@@ -39,6 +47,8 @@ _MAX_STEPS_WITHOUT_LOADER = 10
 _MAX_UPDATES_IN_PHASE = 100
 #: A job that ends after this many batches in its only step has an optimizer that is not seen.
 _MAX_FETCHES_WITHOUT_UPDATE = 8
+#: A shorter save is a loop asking whether one is due.
+_SHORTEST_SAVE_NS = 200_000
 
 
 class LoopObserver:
@@ -55,17 +65,15 @@ class LoopObserver:
         self._has_clock = False
         self._is_detached_for_save = False
         self.steps = StepTracker(held=True)
+        self.numbers = StepNumbers(self._optimizers)
         self._hooks = ModelHooks(None, self.steps, self._forward_started)
-        self._checkpoints = CheckpointTimer(self.steps)
+        self._checkpoints = CheckpointTimer(self.steps, self.numbers.checkpoint_loaded)
         self._reported: set[str] = set()
-
-        # Numbering.
         self._finished_steps = 0
         self._failed_in_step: int | None = None
-        self._is_numbered_by_user = False
-        self._was_restored = False
         self._is_in_own_restore = False
-        self._dummy_updates = 0
+        #: When the latest save began.
+        self._save_began_ns = 0
 
         # Evidence of where the next step begins.
         #: The epoch of the latest fetch, and the one whose fetches may start a step.
@@ -113,14 +121,16 @@ class LoopObserver:
 
     def join(self, model: torch.nn.Module | None, first_step: int | None, has_loader: bool) -> None:
         """Records into the running measurement from now on. It is repeated for each epoch."""
-        if self._measurement is not measurement.current():
+        running = measurement.current()
+        if running is not None and running is not self._measurement:
             self._deactivate()
-            self._measurement = measurement.current()
+            self._measurement = running
             self._model = None
             self._hooks = ModelHooks(None, self.steps, self._forward_started)
             self.steps = StepTracker(number=self.steps.number)
             self.steps.listener = weakref.ref(self)
-            self._checkpoints = CheckpointTimer(self.steps)
+            self._checkpoints = CheckpointTimer(self.steps, self.numbers.checkpoint_loaded)
+            self.numbers.follow(self.steps, running)
             self._has_clock = False
             self._hint_ns = None
             self._trusted_epoch = None
@@ -131,11 +141,7 @@ class LoopObserver:
         if model is not None and model is not self._model:
             self._set_model(model)
         self._has_loader = self._has_loader or has_loader
-        if first_step is not None:
-            self._is_numbered_by_user = True
-            self.steps.renumber(first_step)
-        elif not (self._finished_steps or self._dummy_updates or self._was_restored):
-            self._number_from_optimizer()
+        self.numbers.joined(first_step)
         if not has_loader:
             self.attach()
 
@@ -156,12 +162,13 @@ class LoopObserver:
         if self._failed_in_step is not None and not self._is_active:
             self._failed_in_step = None
             self.steps.open = False  # That step ended with its attempt.
-        earlier = _active() if _active else None
+        earlier = active_observer()
         if earlier is not None and earlier is not self:
             earlier._deactivate()
         _active = weakref.ref(self)
         self._is_active = True
         self.steps.observe()
+        follow_accelerate()
         self._checkpoints.install()
 
     def _deactivate(self) -> None:
@@ -186,6 +193,7 @@ class LoopObserver:
             optimizer.register_step_post_hook(stepped),
             optimizer.register_load_state_dict_pre_hook(self._loading),
             optimizer.register_load_state_dict_post_hook(self._loaded),
+            optimizer.register_state_dict_pre_hook(self._saving),
         ]
 
     def _live_optimizers(self) -> list[torch.optim.Optimizer]:
@@ -251,7 +259,7 @@ class LoopObserver:
         elif self._hint_ns is not None and not (self._saw_forward or self.steps.open):
             # With no hook on the model, only gradients tell a micro-batch from a skipped one.
             optimizers = self._live_optimizers()
-            if self._is_training_mode() and any(map(step_numbers.has_gradients, optimizers)):
+            if self._is_training_mode() and any(map(has_gradients, optimizers)):
                 self._begin(self._hint_ns)
 
     def _batch_arrived(self, epoch: int) -> None:
@@ -265,6 +273,7 @@ class LoopObserver:
             self._hint_ns = None
             self.steps.begin()
         else:
+            self.numbers.look_up()  # With no model, the next sign of the step is its update.
             self._hint_ns = monotonic_ns()
             self._hint_is_weak = False
 
@@ -280,11 +289,16 @@ class LoopObserver:
                 self._begin(self._hint_ns)
         elif self._updated:
             self._finish(self._updated_ns)
-        if name == "checkpoint_save" and self._hooks.attached:
+        if name == "checkpoint_save":
+            self._save_began_ns = monotonic_ns()
+            self._is_detached_for_save = self._hooks.attached
             self._hooks.detach()  # A model that is saved whole must load without this library.
-            self._is_detached_for_save = True
 
     def phase_ended(self, name: str | None) -> None:
+        if name == "checkpoint_restore":
+            self.numbers.checkpoint_loaded()
+        elif name == "checkpoint_save" and monotonic_ns() - self._save_began_ns > _SHORTEST_SAVE_NS:
+            self._saving(None)
         if self._is_active and not self.steps.events.open_phases:
             self._boundary_ns = monotonic_ns()
             if self._is_detached_for_save:
@@ -296,6 +310,7 @@ class LoopObserver:
     def attempt_ending(self, failed: bool) -> None:
         if not self._is_active:
             return
+        self.numbers.attempt_ending(failed)
         if failed:
             # It may yet finish its step and save, as after SIGTERM.
             self._failed_in_step = self.steps.number
@@ -310,6 +325,7 @@ class LoopObserver:
         self._is_active = False
         self._hooks.detach()
         self._checkpoints.remove()
+        stop_following_accelerate()
 
     # What the model reports.
 
@@ -343,7 +359,7 @@ class LoopObserver:
             steps.open
             and self._is_active
             and not steps.events.open_phases
-            and not step_numbers.has_zero_rate(optimizer)
+            and not has_zero_rate(optimizer)
         )
         if self._measurement is not measurement.current():
             self._deactivate()
@@ -367,13 +383,13 @@ class LoopObserver:
     def _start_for_update(self, optimizer: torch.optim.Optimizer) -> bool:
         """Returns whether the update ends a step, and starts that step if nothing else has."""
         steps = self.steps
-        if not (steps.open or step_numbers.has_gradients(optimizer)):
+        if not (steps.open or has_gradients(optimizer)):
             return False
         if self._is_dummy(optimizer):
-            self._dummy_updates += not self._finished_steps
+            self.numbers.dummy_updated()
             return False
         if not self._is_active:
-            other = _active() if _active else None
+            other = active_observer()
             if other is not None and other is not self and other._is_active and other.has_trained:
                 self._report(doubts.SEVERAL_LOOPS)
                 return False
@@ -393,12 +409,12 @@ class LoopObserver:
 
     def _is_dummy(self, optimizer: torch.optim.Optimizer) -> bool:
         """Returns whether the update was made only to create the optimizer's state."""
-        if step_numbers.is_called_to_create_state():
+        if is_called_to_create_state():
             return True
         # A warm-up may start from a rate of 0 as well, but then a batch or a forward pass is seen.
         is_unannounced = not (self.steps.open or self.steps.paused) and self._hint_ns is None
         is_first = not self._finished_steps and self._has_loader and not self._epoch
-        return is_unannounced and is_first and step_numbers.has_zero_rate(optimizer)
+        return is_unannounced and is_first and has_zero_rate(optimizer)
 
     def _likely_start_ns(self) -> int:
         """Returns when a step began that only its update has shown."""
@@ -424,7 +440,13 @@ class LoopObserver:
     def _loaded(self, *_: object) -> None:
         if self._is_in_own_restore:
             measurement.record(Event.END_CHECKPOINT_RESTORE)
-        self._number_from_optimizer()
+        if self._measurement is measurement.current():
+            self._trusted_epoch = None
+            self.numbers.optimizer_restored()
+
+    def _saving(self, optimizer: torch.optim.Optimizer | None) -> None:
+        if self._is_training_thread():
+            self.numbers.saving(optimizer, self.steps.number - (not self._updated))
 
     # Steps.
 
@@ -438,12 +460,10 @@ class LoopObserver:
         if not self._has_clock:
             # Only now is the model sure to be on its device.
             self._has_clock = True
-            groups = [group for each in self._live_optimizers() for group in each.param_groups]
-            tensors = [tensor for group in groups for tensor in group["params"]]
+            tensors = [t for each in self._live_optimizers() for t in parameters_of(each)]
             tensors += self._model.parameters() if self._model is not None else ()
             self.steps.set_clock(clock_for(tensor.device for tensor in tensors))
-            if self._dummy_updates and not (self._was_restored or self._finished_steps):
-                step_numbers.store_offset(self._dummy_updates)
+        self.numbers.step_beginning(at_ns)
         if self._hint_ns is not None:
             self._trusted_epoch = self._epoch
         self._hint_ns = None
@@ -464,6 +484,8 @@ class LoopObserver:
         self._updated.clear()
         steps.finish(at_ns=at_ns)
         self._finished_steps += 1
+        if self._finished_steps == 1:
+            self.numbers.first_step_finished()
         if self._hooks.attached and self._hooks.sections is not None:
             self._hooks.sections.plan()
         self._checkpoints.install()
@@ -478,51 +500,15 @@ class LoopObserver:
         self._hint_ns = None
         self._boundary_ns = monotonic_ns()
 
-    @guarded
-    def _number_from_optimizer(self) -> None:
-        optimizers = self._live_optimizers()
-        if self._is_numbered_by_user or self._measurement is not measurement.current():
-            return
-        count = step_numbers.update_count(optimizers)
-        if count:
-            if not self._finished_steps:
-                self._was_restored = True
-                self._dummy_updates = step_numbers.stored_offset()
-            self._trusted_epoch = None
-            self.steps.renumber(max(count - self._dummy_updates, 0) + 1)
-        elif any(optimizer.state for optimizer in optimizers) and count is None:
-            self._report(doubts.NO_COUNT.format(type(optimizers[0]).__name__))
-
     def _report(self, doubt: str) -> None:
         if doubt not in self._reported:
             self._reported.add(doubt)
             report_doubt(doubt)
 
 
-_observers: weakref.WeakKeyDictionary[Any, LoopObserver] = weakref.WeakKeyDictionary()
 _active: weakref.ref[LoopObserver] | None = None
 
 
-@guarded
-def observe(
-    optimizers: Sequence[torch.optim.Optimizer],
-    model: torch.nn.Module | None,
-    first_step: int | None,
-    has_loader: bool,
-) -> LoopObserver | None:
-    """Returns the observer of those optimizers, joined to the running measurement.
-
-    With no optimizers, as for a loader that was unpickled, it is the one that is active.
-    """
-    if not optimizers:
-        observer = _active() if _active else None
-    else:
-        observer = _observers.get(optimizers[0])
-        if observer is None or not observer.follows(optimizers):
-            for earlier in {_observers[each] for each in optimizers if each in _observers}:
-                earlier.close()
-            observer = LoopObserver(optimizers)
-            _observers.update(dict.fromkeys(optimizers, observer))
-    if observer is not None:
-        observer.join(model, first_step, has_loader)
-    return observer
+def active_observer() -> LoopObserver | None:
+    """Returns the observer that was activated last."""
+    return _active() if _active else None
