@@ -15,6 +15,10 @@ from recorders.summary.findings import ROOT_CAUSES
 #: Of a longer message, only this much of each end is searched.
 _SEARCHED_CHARACTERS = 4000
 _QUOTED_CHARACTERS = 100
+#: A rank's prefix, and the module before an exception's name. Ray's tells whose memory it means.
+_QUALIFIERS = re.compile(
+    r"^(?:\[\w+\]: ?)*(?:(?!ray\.)(?:\w+\.)+(?=\w+(?:Error|Exception|Timeout)\b))?", re.MULTILINE
+)
 _MISSING_FILE = re.compile(r"FileNotFoundError|no such file|NoSuchKey", re.IGNORECASE)
 
 
@@ -52,6 +56,7 @@ def _classify_one(error: ErrorText, phase: str, user_rules: Mapping[str, str]) -
 @lru_cache(maxsize=256)
 def _apply_table(text: str) -> Clue | None:
     """Return the clue of the first rule that matches. Every export asks again, hence the cache."""
+    text = _QUALIFIERS.sub("", text)
     for boilerplate in BOILERPLATE:
         text = re.sub(boilerplate, "", text)
     for rule in RULES:
