@@ -16,6 +16,8 @@ _MODULES = {
     "fleet": "fleet",
     "watch": "watch",
     "run": "run",
+    "verdict": "verdict",
+    "stacks": "stacks",
     "import": "import_",
     "export": "export",
     "describe": "describe",
