@@ -299,6 +299,7 @@ def _detection(cases: Sequence[_Case], *, roles: bool) -> Detection:
             "stretches": [
                 {
                     "time": case.time,
+                    "end_time": case.end_time,
                     "first_step": case.steps[0],
                     "last_step": case.steps[1],
                     "seconds": case.seconds,

@@ -15,7 +15,13 @@ import numpy as np
 
 from recorders.analysis.diagnosis.stragglers.outliers import above_median, log_chance, step_noise
 from recorders.analysis.diagnosis.stragglers.schedules import scheduled_columns
-from recorders.analysis.diagnosis.stragglers.step_table import Floats, Integers, Mask, Table, medians
+from recorders.analysis.diagnosis.stragglers.step_table import (
+    Floats,
+    Integers,
+    Mask,
+    Table,
+    medians,
+)
 
 #: The chance that noise alone makes any rank of a table stand out at one size.
 _CHANCE = 0.001
@@ -188,6 +194,7 @@ def _measure(
     ]
     seconds -= len(rows) * float(np.mean(healthy))
 
+    size = max(size, typical / _SIZE_SPREAD)
     clear = own > size
     columns = np.flatnonzero(clear)
     span_seconds = int(weights[columns[0] : columns[-1] + 1].sum()) * table.period
