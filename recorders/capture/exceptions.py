@@ -10,6 +10,7 @@ from typing import Any
 from recorders._encoding import clip
 from recorders._text import printable
 from recorders.capture import exception_details, hot_path, ring_writer
+from recorders.capture.collectives_thread import record_failed_collective
 from recorders.capture.exception_details import origin
 from recorders.capture.ring_writer import RingWriter
 from recorders.events import Event
@@ -68,6 +69,7 @@ def _write_ending(writer: RingWriter, exception: BaseException) -> None:
         draft = writer.note(Event.FAILURE, details, is_draft=True)
         try:
             origin(exception)["recorded"] = writer.id
+            record_failed_collective(writer, details["message"])
             details = {**details, **_describe(exception)}
         finally:
             writer.complete(draft, details)

@@ -65,6 +65,8 @@ class ExitCause:
     #: The exception, and then the exceptions behind it.
     errors: tuple[ErrorText, ...] = ()
     signal: str | None = None
+    #: The signal was sent to the launcher, which passed it on to all of its ranks.
+    is_from_launcher: bool = False
     #: The exception never left the program, because its clean-up did not return.
     is_unwinding: bool = False
     actor: str | None = None
@@ -254,6 +256,7 @@ def _from_exit(ledger: AttemptLedger, final: Note | None, notes: list[Note]) -> 
         verb=verb,
         phase=ledger.position.phase,
         signal=details.get("signal"),
+        is_from_launcher=final is not None and final.details.get("sent_to") == "launcher",
         actor=actor,
         endpoint=endpoint,
         details=details,

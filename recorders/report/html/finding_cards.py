@@ -64,6 +64,9 @@ def _listings(finding: Finding) -> Iterator[tuple[str, str]]:
     details = finding.details
     if details.get("traceback"):
         yield "Traceback", details["traceback"]
+    if details.get("collectives"):
+        rows = (f"{_ranks(row['ranks'])}: {row['text']}" for row in details["collectives"])
+        yield "What the ranks were waiting in", "\n".join(rows)
     for group in details.get("stack_groups", ()):
         if group["stacks"]:
             yield f"Stacks of {_ranks(group['ranks'])}", group["stacks"]

@@ -8,10 +8,11 @@ from typing import Any
 from recorders.analysis.diagnosis.crashes.failure_groups import Failure, failure_groups
 from recorders.analysis.diagnosis.crashes.first_failure import find_first
 from recorders.analysis.diagnosis.crashes.message import Crash, describe_crash, describe_early_end
+from recorders.analysis.diagnosis.crashes.mismatch import explain_abort
 from recorders.analysis.diagnosis.evidence import Detection, RunView
 from recorders.analysis.diagnosis.exit_cause import GAVE_UP
 from recorders.analysis.diagnosis.phrases import common
-from recorders.analysis.diagnosis.ranks import RankAttempt, finished_early, listing
+from recorders.analysis.diagnosis.ranks import RankAttempt, RankKey, finished_early, listing
 from recorders.summary import Finding
 
 
@@ -77,12 +78,21 @@ def _early_end(group: list[Failure], run: RunView) -> Detection | None:
     )
 
 
+def _showing_order(failure: Failure) -> tuple[bool, bool, RankKey]:
+    attempt = failure.attempt
+    # A rank that raised before its launcher's signal reached it does not tell the job's outcome.
+    has_raised = failure.cause.is_from_launcher and attempt.ledger.outcome == "failed"
+    return has_raised, not attempt.job.leader, attempt.key
+
+
 def _crash(group: list[Failure], run: RunView) -> Detection:
     first = find_first(group)
+    if detection := explain_abort(group, first, run):
+        return detection
     chosen = set(first)
     others = [failure for failure in group if failure not in chosen]
     # The lowest rank, so that the id does not depend on whose last records were read.
-    shown = min(first, key=lambda failure: (not failure.attempt.job.leader, failure.attempt.key))
+    shown = min(first, key=_showing_order)
     details: dict[str, Any] = dict(shown.cause.details)
     if shown.cause.kind in GAVE_UP:
         # The cause lies with a rank that left no evidence.

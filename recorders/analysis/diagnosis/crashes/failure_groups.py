@@ -74,6 +74,29 @@ def margin_ns(failures: Sequence[Failure]) -> int:
     return 3 * flush_ns // 2 + tolerance_ns(attempts) + AT_ONCE_NS
 
 
+def mark_launcher_signals(attempts: Sequence[RankAttempt]) -> None:
+    """Give a signal that was sent to a launcher to the ranks that lost a peer before it came.
+
+    A launcher ends its ranks one by one. On a busy host, the last ones have time to raise.
+    """
+    if not any(attempt.exit_cause and attempt.exit_cause.is_from_launcher for attempt in attempts):
+        return
+    for group in failure_groups(attempts):
+        signalled = {f.attempt.job.host: f for f in reversed(group) if f.cause.is_from_launcher}
+        margin = margin_ns(group)
+        for failure in group:
+            first = signalled.get(failure.attempt.job.host)
+            has_lost_peer = failure.cause.kind == "peer_lost" or failure.cause.is_unanswered
+            if first and has_lost_peer and failure.aligned_ns >= first.aligned_ns - margin:
+                failure.attempt.exit_cause = replace(
+                    first.cause,
+                    mono_ns=failure.cause.mono_ns,
+                    phase=failure.cause.phase,
+                    actor=failure.cause.actor,
+                    endpoint=failure.cause.endpoint,
+                )
+
+
 def mark_victims(attempts: Sequence[RankAttempt]) -> None:
     """Mark as `peer_lost` or `timeout` the errors that mean a lost rank but name no collective.
 

@@ -24,6 +24,10 @@ def find_first(group: list[Failure]) -> list[Failure]:
     candidates = [failure for failure in group if failure.cause.kind not in GAVE_UP]
     if not candidates:
         return group
+    # The order in which a launcher ends its ranks says nothing about them.
+    earliest = _earliest(candidates, group)
+    if candidates[0].cause.is_from_launcher and not _own_error(earliest, group):
+        return [failure for failure in candidates if failure.cause.is_from_launcher]
     for rule in (_earliest, _own_error, _killed, _before_lost_connection, _left_behind):
         candidates = rule(candidates, group) or candidates
         if len(candidates) == 1:

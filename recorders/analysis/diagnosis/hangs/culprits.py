@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections import Counter
 
+from recorders.analysis.diagnosis.hangs.collectives import CollectiveFault
 from recorders.analysis.diagnosis.hangs.positions import RankPosition
 from recorders.analysis.diagnosis.hangs.stack_groups import group_stacks
 from recorders.analysis.diagnosis.hangs.windows import StallWindow
 from recorders.analysis.diagnosis.phrases import SYNC
-from recorders.analysis.diagnosis.ranks import finished_early
+from recorders.analysis.diagnosis.ranks import RankAttempt, finished_early
 from recorders.analysis.timeline.state import STEP
 
 Positions = list[RankPosition]
+Fault = CollectiveFault[RankAttempt] | None
 
 
 class _Ranks:
     """The ranks in a stall window, divided into those that had completed and the rest."""
 
-    def __init__(self, window: StallWindow, positions: Positions) -> None:
+    def __init__(self, window: StallWindow, positions: Positions, fault: Fault) -> None:
         self.window = window
+        self.positions = positions
+        self.fault = fault
         self.finished: Positions = []
         self.active: Positions = []
         for rank in positions:
@@ -26,13 +30,13 @@ class _Ranks:
             (self.finished if is_finished else self.active).append(rank)
 
 
-def find_culprits(window: StallWindow, positions: Positions) -> Positions:
+def find_culprits(window: StallWindow, positions: Positions, fault: Fault) -> Positions:
     """Return the ranks that the others waited for, or none if the stall is everyone's.
 
     The first rule that picks any rank decides. A rule that picks all of several ranks ends the
     search with no culprit.
     """
-    ranks = _Ranks(window, positions)
+    ranks = _Ranks(window, positions, fault)
     for rule in _RULES:
         culprits = rule(ranks)
         if culprits:
@@ -71,6 +75,27 @@ def _stopped_heartbeat(ranks: _Ranks) -> Positions:
     return []
 
 
+def _wrong_collective(ranks: _Ranks) -> Positions:
+    """Pick the ranks in a different collective or stuck in a finished one, or else all suspects."""
+    fault = ranks.fault
+    if not fault or fault.kind == "missing":
+        return []
+    blamed = set(fault.culprits or fault.suspects)
+    return [rank for rank in ranks.positions if rank.attempt in blamed]
+
+
+def _missing_from_collective(ranks: _Ranks) -> Positions:
+    """Pick the ranks that others wait for in a collective, and that wait for nobody."""
+    fault = ranks.fault
+    absent = set(fault.culprits) if fault else set()
+    missing = [rank for rank in ranks.active if rank.attempt in absent and not rank.gave_up]
+    # On gloo, a blocked `recv` looks like having nothing pending.
+    outside_sync = [rank for rank in missing if rank.phase != SYNC]
+    if len(outside_sync) > 1:
+        return _least_advanced(outside_sync)
+    return outside_sync or missing
+
+
 def _ran_out_of_steps(ranks: _Ranks) -> Positions:
     """Pick the ranks that completed just before the step in which all others wait."""
     if not all(rank.may_wait or rank.gave_up for rank in ranks.active):
@@ -97,7 +122,11 @@ def _left_the_loop(ranks: _Ranks) -> Positions:
 def _not_waiting(ranks: _Ranks) -> Positions:
     """Pick the ranks outside `sync`, and of those the earliest step and then the rarest phase."""
     working = [rank for rank in ranks.active if rank.phase != SYNC and not rank.gave_up]
-    suspects = working or ranks.active
+    suspects = _least_advanced(working or ranks.active)
+    return suspects if len(suspects) < len(ranks.active) else []
+
+
+def _least_advanced(suspects: Positions) -> Positions:
     phases = Counter(rank.phase for rank in suspects)
 
     def order(rank: RankPosition) -> tuple[int, bool, int]:
@@ -106,7 +135,7 @@ def _not_waiting(ranks: _Ranks) -> Positions:
     if len({(rank.step, rank.phase) for rank in suspects}) > 1:
         least = min(map(order, suspects))
         suspects = [rank for rank in suspects if order(rank) == least]
-    return suspects if len(suspects) < len(ranks.active) else []
+    return suspects
 
 
 def _finished(ranks: _Ranks) -> Positions:
@@ -139,7 +168,9 @@ _RULES = (
     _arrived_late,
     _stopped_heartbeat,
     _ran_out_of_steps,
+    _wrong_collective,
     _left_the_loop,
+    _missing_from_collective,
     _not_waiting,
     _finished,
     _only_rank,

@@ -8,6 +8,7 @@ from typing import Any
 
 from recorders.analysis.diagnosis.evidence import Detection, RunView
 from recorders.analysis.diagnosis.exit_cause import frozen_ns, frozen_stacks, open_calls
+from recorders.analysis.diagnosis.hangs.collective_evidence import evidence_during
 from recorders.analysis.diagnosis.hangs.culprits import find_culprits, is_stuck_in_clean_up
 from recorders.analysis.diagnosis.hangs.message import Hang, describe_hang, hang_clues
 from recorders.analysis.diagnosis.hangs.participants import find_positions
@@ -54,8 +55,9 @@ def _hangs_of(world: list[RankAttempt], alone: bool) -> list[Hang]:
         positions = find_positions(window, world)
         if not positions:
             continue
-        culprits = find_culprits(window, positions)
-        hang = Hang(window=window, positions=positions, culprits=culprits)
+        collectives = evidence_during(window, positions)
+        culprits = find_culprits(window, positions, collectives.fault)
+        hang = Hang(window=window, positions=positions, culprits=culprits, collectives=collectives)
         if _is_expected_alone(positions[0]) if alone else _is_expected(hang):
             continue
         late.update(rank.attempt for rank in culprits if rank.is_late)
@@ -167,7 +169,7 @@ def _detection(hang: Hang, run: RunView) -> Detection:
         ended=ended,
         stalled=list(window.stalled),
         end_aligned_ns=window.end_ns,
-        clues=hang_clues(hang, run),
+        clues=[*hang.collectives.clues(run), *hang_clues(hang, run)],
     )
 
 
@@ -179,7 +181,7 @@ def _length_ns(hang: Hang) -> int:
 
 
 def _details(hang: Hang, run: RunView) -> dict[str, Any]:
-    details: dict[str, Any] = {}
+    details = hang.collectives.details()
     if not hang.culprits or hang.may_be_another_rank(run):
         details["suspects"] = {}
     elif len(hang.culprits) > 1:

@@ -8,6 +8,7 @@ from functools import cached_property
 from recorders._text import duration, printable
 from recorders.analysis.diagnosis.evidence import Clue, Detection, RunView, Strength
 from recorders.analysis.diagnosis.exit_cause import ExitCause, frozen_stacks
+from recorders.analysis.diagnosis.hangs.collective_evidence import CollectiveEvidence
 from recorders.analysis.diagnosis.hangs.culprits import is_stuck_in_clean_up
 from recorders.analysis.diagnosis.hangs.positions import RankPosition
 from recorders.analysis.diagnosis.hangs.stack_groups import innermost_user_line
@@ -24,6 +25,7 @@ class Hang:
     positions: list[RankPosition]
     #: Empty if the stall is everyone's.
     culprits: list[RankPosition]
+    collectives: CollectiveEvidence
 
     @property
     def named(self) -> list[RankPosition]:
@@ -50,7 +52,10 @@ class Hang:
 def describe_hang(hang: Hang, run: RunView, detection: Detection) -> str:
     """Return the message of a hang."""
     message = _headline(hang, run, detection.finding)
-    if not hang.culprits and not detection.absence:
+    fault = hang.collectives.fault
+    if fault and fault.kind == "mismatch":
+        message += f" {hang.collectives.describe_mismatch(run)}"
+    elif not hang.culprits and not detection.absence:
         message += " None of them stands out."
     elif hang.may_be_another_rank(run):
         message += " The cause may be another rank."

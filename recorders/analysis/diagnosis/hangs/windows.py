@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from recorders.analysis.diagnosis.exit_cause import frozen_ns
+from recorders.analysis.diagnosis.hangs.collective_waits import idle_ns, pending_ns
 from recorders.analysis.diagnosis.phrases import SYNC
 from recorders.analysis.diagnosis.ranks import RankAttempt
 from recorders.analysis.goodput.attempts import Stall
 from recorders.analysis.timeline import stall_rule
-from recorders.analysis.timeline.state import STEP
+from recorders.analysis.timeline.state import OTHER, STEP
 
 #: A training process describes only this many of its latest stalls, so that an export's cost does
 #: not grow. A reader describes them all.
@@ -98,24 +99,57 @@ def _held_the_gil_too_long(attempt: RankAttempt) -> bool:
 
 
 def _waits_between_steps(world: Sequence[RankAttempt]) -> list[_Wait]:
-    """Return the waits of a world whose ranks have all been in `sync` for longer than a step may.
+    """Return the waits between steps in which no rank has worked for longer than a step may take.
 
     Time between steps has a long limit because it may be an unmarked evaluation. When every rank
-    waits, no rank is evaluating.
+    waits or does nothing, no rank is evaluating.
     """
-    latest = [attempt for attempt in world if not attempt.successor]
-    if len(latest) < latest[0].job.world_size or not all(map(_has_waited_too_long, latest)):
-        return []
-    return [
-        _Wait(attempt.moved_ns, attempt.ledger.end.time + attempt.shift_ns, attempt)
-        for attempt in latest
-    ]
+    waits = []
+    for leader in world:
+        if leader.key != world[0].key or not _has_waited_too_long(leader):
+            continue
+        peers = [attempt for attempt in world if attempt.is_current_at(leader.last_seen_ns)]
+        if len(peers) >= leader.job.world_size and all(map(_has_not_worked, peers)):
+            waits += [
+                _Wait(attempt.moved_ns, attempt.ledger.end.time + attempt.shift_ns, attempt)
+                for attempt in peers
+            ]
+    return waits
 
 
 def _has_waited_too_long(attempt: RankAttempt) -> bool:
+    """Return whether it is between steps, and in `sync` or a collective for too long."""
     ledger = attempt.ledger
-    if attempt.is_completed or ledger.position.phase != SYNC or ledger.unfinished is not None:
+    if attempt.is_completed or ledger.unfinished is not None:
         return False
-    usual = attempt.recent_lengths_ns(SYNC) or attempt.recent_lengths_ns(STEP)
-    limit_ns = stall_rule.limit(ledger.timeline.header.limits, STEP, usual, first_step=False)
-    return ledger.end.time - ledger.position.since > limit_ns
+    if ledger.position.phase == SYNC:
+        return ledger.end.time - ledger.position.since > _limit_ns(attempt)
+    waited_ns = pending_ns(attempt)
+    return waited_ns > 0 and _is_unlabelled(attempt) and waited_ns > _limit_ns(attempt)
+
+
+def _has_not_worked(attempt: RankAttempt) -> bool:
+    if _has_waited_too_long(attempt):
+        return True
+    # A leader that uses no CPU may be writing a checkpoint to slow storage.
+    if attempt.job.leader or attempt.is_completed or not _is_unlabelled(attempt):
+        return False
+    return attempt.is_suspended or idle_ns(attempt) > _limit_ns(attempt)
+
+
+def _is_unlabelled(attempt: RankAttempt) -> bool:
+    """Return whether it is outside steps and phases, which have limits of their own."""
+    ledger = attempt.ledger
+    is_in_phase = any(span.open and span.label != OTHER for span in ledger.suspects)
+    return ledger.unfinished is None and not is_in_phase
+
+
+def _limit_ns(attempt: RankAttempt) -> int:
+    limits = attempt.ledger.timeline.header.limits
+    configured_ns = stall_rule.configured_limit(limits, OTHER)
+    if configured_ns is not None and attempt.ledger.position.phase != SYNC:
+        return configured_ns
+    usual = attempt.recent_lengths_ns(SYNC) if attempt.ledger.position.phase == SYNC else []
+    return stall_rule.limit(
+        limits, STEP, usual or attempt.recent_lengths_ns(STEP), first_step=False
+    )
