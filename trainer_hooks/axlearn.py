@@ -8,7 +8,6 @@ Importing this module registers it, which is how AXLearn's `module:name` form wo
 from __future__ import annotations
 
 import functools
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -41,7 +40,6 @@ _GOODPUT_KEYS = {
 }
 _INIT = "accelerator_init"
 _PREPARATION = "training_preparation"
-_log = logging.getLogger("recorders")
 
 
 @theirs.register_recorder("recorders")
@@ -223,13 +221,6 @@ def _parse(spec: Iterable[str]) -> dict[str, Any]:
 
 def _add_tensorboard(keys: dict[str, Any], directory: str) -> None:
     """Selects the recorder that writes TensorBoard files into AXLearn's `upload_dir`."""
-    if "://" in directory:
-        _log.warning(
-            "upload_dir is a URL, and TensorBoard files are written only to a local or mounted"
-            " directory, so it is not used. Add --recorder_spec=dir=URL to keep the run in a"
-            " bucket, and --recorder_spec=recorder_type=gcp:gcp for Cloud Monitoring."
-        )
-        return
     keys["recorder_spec"] = [f"tensorboard.logdir={directory}", *keys.get("recorder_spec", ())]
     selected = keys.get("recorder_type") or os.environ.get("RECORDERS_RECORDER_TYPE")
     if not selected and ("config" in keys or os.environ.get("RECORDERS_CONFIG")):

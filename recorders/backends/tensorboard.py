@@ -14,11 +14,11 @@ from typing import Any
 
 from recorders import metrics
 from recorders.analysis.timeline.step_rule import RELOADING_PHASES, classify_step
+from recorders.backends.event_files import BucketEventFiles, LocalEventFiles
 from recorders.backends.labels import LabelNamer
 from recorders.base import DoctorCheck, Recorder, Update
-from recorders.errors import ConfigError, RecordersError
+from recorders.errors import RecordersError
 from recorders.events import Entry, Event
-from recorders.journal.stores.local import make_directories
 from recorders.journal.stores.locations import absolute_path, is_url
 from recorders.registry import importing_sdk, register_recorder
 from recorders.summary import CUSTOM
@@ -37,20 +37,20 @@ class TensorBoardRecorder(Recorder):
     """Writes the leader's metrics and values as TensorBoard event files, without TensorFlow.
 
     Args:
-        logdir: Files go to LOGDIR/RUN. The default is `tensorboard` in the run directory.
+        logdir: Files go to LOGDIR/RUN, which may be in a bucket.
+            The default is `tensorboard` in the run directory.
     """
 
     def __init__(self, *, logdir: str | None = None) -> None:
         if logdir and is_url(logdir):
-            raise ConfigError(
-                "tensorboard.logdir is a URL. Use a local or mounted directory: "
-                "event files are appended to."
-            )
+            from recorders.journal.stores.bucket import check_url
+
+            check_url(logdir)
         self._cwd = os.getcwd()
-        self._logdir = absolute_path(logdir) if logdir else None
+        self._logdir = absolute_path(logdir) if logdir and not is_url(logdir) else logdir
         self._tags = LabelNamer("tensorboard", str, max_bytes=256)
         self._axis = _Axis()
-        self._path: str | None = None
+        self._files: LocalEventFiles | BucketEventFiles | None = None
         self._has_entries = False
         self._described = False
         # Restarts that are not in a file yet. Losing one would leave dead steps on show.
@@ -65,17 +65,16 @@ class TensorBoardRecorder(Recorder):
         try:
             self._append(directory, records)
         except OSError as error:
-            # Readers stop at a torn record, so nothing more may follow it.
-            self._path = None
             self._described = False
             raise RecordersError(
-                f"Cannot write to {directory}: {error.strerror}. "
+                f"Cannot write to {directory}: {error.strerror or error}. "
                 "Set `logdir` to a writable directory."
             ) from error
         self._restarts = []
 
     def doctor_check(self) -> DoctorCheck:
-        directories = {"logdir": self._logdir} if self._logdir else {}
+        is_local = self._logdir and not is_url(self._logdir)
+        directories = {"logdir": self._logdir} if self._logdir and is_local else {}
         return DoctorCheck(directories=directories, failure_counters=())
 
     def _directory(self, update: Update) -> str:
@@ -83,7 +82,7 @@ class TensorBoardRecorder(Recorder):
         if self._logdir is None and update.run_dir and not is_url(update.run_dir):
             return os.path.join(absolute_path(update.run_dir), "tensorboard")
         run = re.sub(r"[/\x00]|^\.", "_", update.job.run)
-        return os.path.join(self._cwd, self._logdir or "tensorboard", run)
+        return os.path.join(self._logdir or os.path.join(self._cwd, "tensorboard"), run)
 
     def _from_entries(self, update: Update) -> Iterator[_Record]:
         axis = self._axis
@@ -138,14 +137,14 @@ class TensorBoardRecorder(Recorder):
             from google_crc32c import value as crc32c
             from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped, unused-ignore]
 
-        if self._path is None or not os.path.exists(self._path):
-            make_directories(directory)
-            self._path = _next_file(directory)
-            records = [{"wall_time": time.time(), "file_version": "brain.Event:2"}, *records]
-        messages = (event_pb2.Event(**record).SerializeToString() for record in records)
-        data = b"".join(_frame(message, crc32c) for message in messages)
-        with open(self._path, "ab") as file:
-            file.write(data)
+        def encode(record: _Record) -> bytes:
+            return _frame(event_pb2.Event(**record).SerializeToString(), crc32c)
+
+        if self._files is None:
+            kind = BucketEventFiles if is_url(directory) else LocalEventFiles
+            self._files = kind(directory)
+        header = encode({"wall_time": time.time(), "file_version": "brain.Event:2"})
+        self._files.append(b"".join(map(encode, records)), header)
 
 
 class _Axis:
@@ -214,16 +213,6 @@ def _text(when: float, step: int, tag: str, text: str) -> _Record:
         "tensor": {"dtype": "DT_STRING", "string_val": [text.encode()]},
     }
     return {"wall_time": when, "step": step, "summary": {"value": [value]}}
-
-
-def _next_file(directory: str) -> str:
-    """Readers go by name, so it sorts after the others even if this host's clock is behind."""
-    found = (
-        re.match(r"events\.out\.tfevents\.(\d{10})\.(\d{9})\.", n) for n in os.listdir(directory)
-    )
-    stamp = max([time.time_ns(), *(int(name[1] + name[2]) + 1 for name in found if name)])
-    seconds, nanos = divmod(stamp, 10**9)
-    return os.path.join(directory, f"events.out.tfevents.{seconds:010}.{nanos:09}.{os.getpid()}")
 
 
 def _frame(message: bytes, crc32c: Callable[[bytes], int]) -> bytes:

@@ -122,7 +122,7 @@ def test_a_full_disk_tears_no_later_record_and_loses_no_restart(monkeypatch):
     start()(steps([1, 2, 3, 4]))
     feed = start()
     with monkeypatch.context() as patch, pytest.raises(RecordersError, match="No space left"):
-        patch.setattr("recorders.backends.tensorboard.open", half_open, raising=False)
+        patch.setattr("recorders.backends.event_files.open", half_open, raising=False)
         feed(steps([2], loss=2))
     feed(steps([3], loss=2))
     assert read("value/loss") == [(1, 1), (3, 2)]
@@ -140,9 +140,9 @@ def test_tensorflow_is_not_imported_where_it_is_installed(tmp_path):
     assert read("goodput_ratio") == [(1, 0.75)]
 
 
-def test_a_url_is_refused():
-    with pytest.raises(ConfigError, match="mounted"):
-        TensorBoardRecorder(logdir="gs://bucket/logs")
+def test_a_url_of_no_known_store_is_refused():
+    with pytest.raises(ConfigError, match="gs://BUCKET/PATH"):
+        TensorBoardRecorder(logdir="ftp://host/logs")
 
 
 def test_an_elastic_retry_with_no_restore_replaces_the_steps_that_it_redoes():

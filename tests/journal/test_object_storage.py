@@ -18,9 +18,12 @@ import pytest
 
 import recorders
 from recorders import ConfigError, Event, measurement
+from recorders.backends.tensorboard import TensorBoardRecorder
 from recorders.journal import host
 from recorders.journal.stores import open_store, uploader
 from recorders.journal.stores.local import Directory
+from tests.backends.servers import read_tensorboard
+from tests.backends.updates import Feeder, entry
 from tests.support import cli, eventually, python, report
 
 JOB = """
@@ -261,3 +264,17 @@ def test_a_url_that_cannot_be_used_is_refused_with_the_fix(url, caplog):
     with pytest.raises(ConfigError, match="gs://BUCKET/PATH") as error:
         measurement.initialize(dir=url, run="job")
     assert "secret" not in str(error.value) + caplog.text
+
+
+def test_tensorboard_reads_the_event_files_that_went_to_a_bucket(store, monkeypatch):
+    monkeypatch.setattr("recorders.backends.event_files._OBJECT_BYTES", 1500)
+    feed = Feeder(TensorBoardRecorder(logdir=store.dir))
+    feed([entry(0, "START_JOB")], last_step=None)
+    for step in range(1, 7):
+        feed([entry(step, "START_STEP", step)], last_step=step)
+    bucket = open_store(f"{store.dir}/llama")
+    Path("copy").mkdir()
+    for name, size in bucket.files().items():
+        Path("copy", name).write_bytes(bucket.read(name, 0, size))
+    assert 1 < len(bucket.files()) < 6
+    assert [step for step, _ in read_tensorboard("copy")["goodput_ratio"]] == [1, 2, 3, 4, 5, 6]

@@ -84,11 +84,9 @@ def test_the_keys_of_axlearns_own_goodput_recorder_are_accepted():
     assert list(Path("summaries").rglob("events.out.tfevents.*"))
 
 
-def test_an_upload_dir_in_a_bucket_is_passed_over_with_a_warning(caplog):
-    axlearn.launch(axlearn.create("name=job", "upload_dir=memory://bucket/x"), pause=no_pause)
-
-    assert harness.summary().kept_steps == 12
-    assert "upload_dir is a URL" in caplog.text
+def test_an_upload_dir_that_cannot_be_used_is_refused_with_the_fix():
+    with pytest.raises(ConfigError, match="gs://BUCKET/PATH"):
+        axlearn.launch(axlearn.create("name=job", "upload_dir=memory://bucket/x"), pause=no_pause)
 
 
 def test_an_upload_dir_leaves_the_recorders_of_a_config_file_selected():

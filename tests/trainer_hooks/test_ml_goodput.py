@@ -182,5 +182,5 @@ def test_configured_recorders_take_the_monitors_place(monkeypatch):
 
 def test_a_destination_that_cannot_be_used_does_not_stop_the_job(caplog):
     with caplog.at_level(logging.WARNING):
-        monitor("gs://bucket/board").start_goodput_uploader()
+        monitor("ftp://host/board").start_goodput_uploader()
     assert "does not publish to tensorboard" in caplog.text

@@ -92,26 +92,32 @@ class _Connection:
         return importlib.import_module("gcsfs.core").GCSFileSystem(**options)
 
 
+def check_url(url: str) -> tuple[str, str]:
+    """Returns a URL's scheme and path, without any I/O. Raises ConfigError if it is unusable."""
+    scheme, _, path = url.partition("://")
+    scheme = _SYNONYMS.get(scheme.lower(), scheme.lower())
+    path = path.rstrip("/")
+    bucket = path.partition("/")[0]
+    if scheme not in _SCHEMES or not bucket or "@" in bucket:
+        raise ConfigError(
+            f"A directory that starts with {scheme}:// cannot be used. Give a path, "
+            "gs://BUCKET/PATH or s3://BUCKET/PATH, with credentials in the environment."
+        )
+    extra, module = _SCHEMES[scheme]
+    if not importlib.util.find_spec(module):
+        raise ConfigError(
+            f"{scheme}:// needs the extra {extra!r}, which is not installed. In a clone of "
+            f'recorders, run: pip install ".[{extra}]"'
+        )
+    return scheme, path
+
+
 class Bucket:
     """Objects under one prefix."""
 
     def __init__(self, url: str, connection: _Connection | None = None) -> None:
         """Checks the URL without any I/O. Raises ConfigError for one that cannot be used."""
-        scheme, _, path = url.partition("://")
-        scheme = _SYNONYMS.get(scheme.lower(), scheme.lower())
-        self._path = path.rstrip("/")
-        bucket = self._path.partition("/")[0]
-        if scheme not in _SCHEMES or not bucket or "@" in bucket:
-            raise ConfigError(
-                f"A directory that starts with {scheme}:// cannot be used. Give a path, "
-                "gs://BUCKET/PATH or s3://BUCKET/PATH, with credentials in the environment."
-            )
-        extra, module = _SCHEMES[scheme]
-        if not importlib.util.find_spec(module):
-            raise ConfigError(
-                f"{scheme}:// needs the extra {extra!r}, which is not installed. In a clone of "
-                f'recorders, run: pip install ".[{extra}]"'
-            )
+        scheme, self._path = check_url(url)
         self._scheme = scheme
         self._connection = connection or _Connection(scheme)
 
