@@ -7,6 +7,7 @@ is replaced by a property, which behaves as the original does.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import sys
@@ -21,7 +22,9 @@ _listener: Callable[[SystemExit], object] | None = None
 
 def _read_code(exception: SystemExit) -> object:
     if _listener and sys._getframe().f_back is None:
-        _listener(exception)
+        # If a signal's handler raised in here, Python would exit with 1 and not with the code.
+        with contextlib.suppress(BaseException):
+            _listener(exception)
     return _ORIGINAL.__get__(exception)
 
 

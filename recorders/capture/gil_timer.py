@@ -1,9 +1,8 @@
 """Saves the stacks, and may end the process, when native code keeps the GIL for too long.
 
-Reading the stack of a running thread can crash the process. faulthandler's own timer does that
-after every suspension, because it follows the wall clock. This timer counts only time in which the
-process could run. If no Python thread has reset it in all that time, one call has held the GIL
-throughout, and so no thread's Python stack is changing.
+faulthandler's own timer follows the wall clock, and so goes off after every suspension. This one
+counts only time in which the process could run. If no Python thread has reset it in all that time,
+one call has held the GIL throughout. That call may return at any moment: see `gil_dump`.
 
 No Python code can run by then, so the countdown is a list of C calls (see `native_calls`). There
 are two lists: a reset loads the idle one, and tells the running one to jump to it.
@@ -13,15 +12,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
+import itertools
 import os
 import select
-import signal
 import threading
 import time
-from dataclasses import dataclass
 
 from recorders._threads import BackgroundThread
+from recorders.capture.gil_dump import Dump, StackWriter
 from recorders.capture.native_calls import Call, CallList, NativeMemory
 
 #: The status of a process that this timer ends, as of one that faulthandler's timer ends.
@@ -33,9 +31,7 @@ _MAX_CALLS = 2 * _WAITS + 32
 _LONGEST_WAIT_SECONDS = 1e8
 #: The timer is reset once this share of its time has passed, and is set longer by as much.
 _SLACK = 0.25
-_SIGSET_BYTES = 128
-_SIGACTION_BYTES = 256
-_HEADING_BYTES = 64
+_ERRNO_BYTES = ctypes.sizeof(ctypes.c_int)
 
 
 class _PollFd(ctypes.Structure):
@@ -46,13 +42,21 @@ class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-@dataclass(frozen=True)
 class _Stage:
-    """Waits, and then a dump that begins with the heading."""
+    """Waits, and then a dump."""
 
-    wait_address: int
-    heading_address: int
-    heading_bytes: int
+    def __init__(self, memory: NativeMemory, seconds: float, dump: Dump) -> None:
+        wait_seconds = min(max(0.0, seconds) * (1 + _SLACK) / _WAITS, _LONGEST_WAIT_SECONDS)
+        wait = memory.new(_Timespec)
+        wait.seconds, wait.nanoseconds = divmod(round(wait_seconds * 1e9), 10**9)
+        self.wait_address = ctypes.addressof(wait)
+        self.dump = dump
+
+
+def _heading(limit_seconds: float) -> bytes:
+    """Returns faulthandler's own heading, by which readers know a dump."""
+    minutes, rest = divmod(min(limit_seconds * (1 + _SLACK), _LONGEST_WAIT_SECONDS), 60)
+    return f"Timeout ({minutes // 60:.0f}:{minutes % 60:02.0f}:{rest:09.6f})!\n".encode()
 
 
 class _Countdown:
@@ -61,6 +65,7 @@ class _Countdown:
     def __init__(self, memory: NativeMemory, number: int) -> None:
         self.number = number
         self.calls = CallList(memory, _MAX_CALLS)
+        self.stages: list[_Stage] = []
         self.cancelled = memory.new(ctypes.c_size_t)
         self.poll = memory.new(_PollFd)
         self.poll.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -70,22 +75,8 @@ class _Countdown:
         return ("ppoll", ctypes.addressof(self.poll), 1, timeout_address, 0)
 
 
-def _unused_signal() -> int:
-    """Returns a real-time signal that has no handler, in Python or in native code."""
-    taken = 0
-    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
-        for line in status:
-            if line.startswith((b"SigCgt:", b"SigIgn:")):
-                taken |= int(line.split()[1], 16)
-    # Runtimes and debuggers take theirs from either end.
-    for number in range(signal.SIGRTMAX - 8, signal.SIGRTMIN + 8, -1):
-        if not taken >> (number - 1) & 1 and signal.getsignal(number) == signal.SIG_DFL:
-            return number
-    raise OSError("no real-time signal is free")
-
-
 class GilTimer(BackgroundThread):
-    """The timer and its thread. Only that thread ever gets the signal that makes the dump."""
+    """The timer and its thread."""
 
     def __init__(self, dump_seconds: float, abort_seconds: float | None) -> None:
         """Raises OSError if there is no descriptor or signal to spare.
@@ -96,9 +87,9 @@ class GilTimer(BackgroundThread):
         """
         super().__init__("gil-timer")
         self._reset_interval_seconds = dump_seconds * _SLACK
-        self._signal = _unused_signal()
+        self._writer = StackWriter()
         self._lock = threading.Lock()
-        self._is_registered = False
+        self._has_lost_descriptors = False
         self._memory = NativeMemory()
         self._countdowns: list[_Countdown] = []
         try:
@@ -113,40 +104,27 @@ class GilTimer(BackgroundThread):
         self._running = self._memory.new(ctypes.c_ubyte)
         self._dumped = self._memory.new(ctypes.c_ubyte)
         self._stopping = self._memory.new(ctypes.c_size_t)
-        self._signal_set = self._memory.allocate(_SIGSET_BYTES)
-        self._memory.libc.sigaddset(ctypes.c_void_p(self._signal_set), self._signal)
-        self._our_action = self._memory.allocate(_SIGACTION_BYTES)
-        self._displaced_action = self._memory.allocate(_SIGACTION_BYTES)
-        self._stages = [self._new_stage(dump_seconds, dump_seconds)]
+        #: They copy `errno` and `revents` here, which are 0 after waits that ran their full time.
+        self._wait_error = self._memory.new(ctypes.c_size_t)
+        self._wait_events = self._memory.new(ctypes.c_size_t)
+        self._errno_address = 0
         self._aborts = abort_seconds is not None
-        if abort_seconds is not None:
-            self._stages.append(self._new_stage(abort_seconds - dump_seconds, abort_seconds))
-        #: The file for the stacks and whether to count down: as wanted, and as last loaded.
-        self._descriptor = -1
+        limits = [dump_seconds] if abort_seconds is None else [dump_seconds, abort_seconds]
+        for countdown in self._countdowns:
+            for earlier, limit in itertools.pairwise([0.0, *limits]):
+                dump = Dump(self._memory, self._writer, _heading(limit), self._dumped)
+                countdown.stages.append(_Stage(self._memory, limit - earlier, dump))
         self.is_armed = True
+        #: The file for the stacks and whether to count down, as last loaded.
         self._loaded: tuple[int, bool] | None = None
         self._loaded_at = 0.0
         self._has_resumed = False
-
-    def _new_stage(self, seconds: float, total_seconds: float) -> _Stage:
-        wait_seconds = min(max(0.0, seconds) * (1 + _SLACK) / _WAITS, _LONGEST_WAIT_SECONDS)
-        wait = self._memory.new(_Timespec)
-        wait.seconds, wait.nanoseconds = divmod(round(wait_seconds * 1e9), 10**9)
-        # Readers know a dump by faulthandler's own heading.
-        minutes, rest = divmod(min(total_seconds * (1 + _SLACK), _LONGEST_WAIT_SECONDS), 60)
-        heading = f"Timeout ({minutes // 60:.0f}:{minutes % 60:02.0f}:{rest:09.6f})!\n".encode()
-        address = self._memory.allocate(_HEADING_BYTES)
-        ctypes.memmove(address, heading, len(heading))
-        return _Stage(ctypes.addressof(wait), address, len(heading))
 
     def write_to(self, descriptor: int) -> None:
         """Sets the file for the stacks. It must stay open until `stop`."""
         with self._lock:
             if self._countdowns and not self._stopping.value:
-                faulthandler.register(self._signal, descriptor, all_threads=True)
-                self._memory.libc.sigaction(self._signal, None, ctypes.c_void_p(self._our_action))
-                self._is_registered = True
-                self._descriptor = descriptor
+                self._writer.write_to(descriptor)
         self.reset()
 
     def wait_until_running(self, seconds: float) -> None:
@@ -165,6 +143,8 @@ class GilTimer(BackgroundThread):
         try:
             if self._is_reset_due():
                 self._switch_countdowns()
+        except OSError:
+            self._give_up()
         finally:
             self._lock.release()
 
@@ -179,7 +159,7 @@ class GilTimer(BackgroundThread):
         # Until the current countdown says that it runs, the other one may still be in use.
         if not self._countdowns or self._running.value != self._current.number:
             return False
-        if self._loaded != (self._descriptor, self.is_armed):
+        if self._loaded != (self._writer.descriptor, self.is_armed):
             return True
         return time.monotonic() - self._loaded_at >= self._reset_interval_seconds
 
@@ -202,6 +182,7 @@ class GilTimer(BackgroundThread):
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(countdown.poll.fd)
         countdown.cancelled.value = 0
+        countdown.poll.revents = 0
         leave_if_told = [
             countdown.calls.jump_if(self._stopping, self._home),
             countdown.calls.jump_if(countdown.cancelled, self._other(countdown).calls.start),
@@ -209,58 +190,71 @@ class GilTimer(BackgroundThread):
         is_armed = self.is_armed
         calls: list[Call] = [("memset", ctypes.addressof(self._running), countdown.number, 1)]
         if is_armed:
-            for stage in self._stages:
+            for stage in countdown.stages:
+                calls.append(("memset", self._errno_address, 0, _ERRNO_BYTES))
                 calls += [countdown.wait(stage.wait_address)] * _WAITS
                 calls += leave_if_told
-                calls += self._dump_calls(stage)
+                calls += self._leave_if_cut_short(countdown)
+                calls += stage.dump.prepare()
             if self._aborts:
+                calls += leave_if_told
                 calls.append(("_exit", GIL_ABORT_STATUS))
         calls.append(countdown.wait(0))
         calls += leave_if_told
         countdown.calls.load(calls, then=self._home)
         self._current = countdown
-        self._loaded = (self._descriptor, is_armed)
+        self._loaded = (self._writer.descriptor, is_armed)
         self._loaded_at = time.monotonic()
 
-    def _dump_calls(self, stage: _Stage) -> list[Call]:
-        if self._descriptor < 0:
-            return []
+    def _leave_if_cut_short(self, countdown: _Countdown) -> list[Call]:
+        """Returns calls that go back to Python unless every wait has run its full time.
+
+        `setuid` and its relatives interrupt every thread, with a signal that cannot be blocked.
+        """
+        revents = ctypes.addressof(countdown.poll) + _PollFd.revents.offset
         return [
-            ("write", self._descriptor, stage.heading_address, stage.heading_bytes),
-            # Anyone may have reset the signal since, as Lightning does to all of them after `fit`,
-            # and its default action would kill the process.
-            ("sigaction", self._signal, self._our_action, self._displaced_action),
-            ("raise", self._signal),
-            # faulthandler's handler runs here. The next call blocks the signal again.
-            ("pthread_sigmask", signal.SIG_UNBLOCK, self._signal_set, 0),
-            ("sigaction", self._signal, self._displaced_action, 0),
-            ("memset", ctypes.addressof(self._dumped), 1, 1),
+            ("memcpy", ctypes.addressof(self._wait_error), self._errno_address, _ERRNO_BYTES),
+            ("memcpy", ctypes.addressof(self._wait_events), revents, _PollFd.revents.size),
+            countdown.calls.jump_if(self._wait_error, self._home),
+            countdown.calls.jump_if(self._wait_events, self._home),
         ]
 
-    def _is_signal_taken(self) -> bool:
-        """Says whether the user has since set a handler for our signal."""
-        return signal.getsignal(self._signal) != signal.SIG_DFL
+    def _give_up(self) -> None:
+        """Stops because the job has closed our descriptors. Their numbers may be its own now."""
+        self._has_lost_descriptors = True
+        self._stopping.value = 1
 
     def run(self) -> None:
-        # The calls come back before `stop` only if the endless wait is interrupted, as by setuid.
-        while True:
-            with self._lock:
-                self._running.value = 0
-                if self._stopping.value:
-                    self._release()
-                    return
-                countdown = self._current
-                self._load(countdown)
-            countdown.calls.run(self._home)
+        self._errno_address = self._memory.errno_address()
+        while self._reload():
+            self._current.calls.run(self._home)
+
+    def _reload(self) -> bool:
+        """Starts the countdown anew, or gives everything back and returns False."""
+        with self._lock:
+            self._running.value = 0
+            if self._current.poll.revents and not self._stopping.value:
+                self._give_up()
+            if not self._stopping.value:
+                try:
+                    self._load(self._current)
+                    return True
+                except OSError:
+                    self._give_up()
+            self._release()
+            return False
 
     def stop(self) -> None:
         """Cancels the timer at once. Its thread then gives back what the timer holds."""
         with self._lock:
-            if not self._countdowns:
+            if not self._countdowns or self._stopping.value:
                 return
             self._stopping.value = 1
-            for countdown in self._countdowns:
-                os.eventfd_write(countdown.poll.fd, 1)
+            try:
+                for countdown in self._countdowns:
+                    os.eventfd_write(countdown.poll.fd, 1)
+            except OSError:
+                self._give_up()
             if self.ident is None:
                 self._release()
 
@@ -270,9 +264,10 @@ class GilTimer(BackgroundThread):
         self._release()
 
     def _release(self) -> None:
-        if self._is_registered and not self._is_signal_taken():
-            self._is_registered = False
-            faulthandler.unregister(self._signal)
+        self._writer.release()
         while self._countdowns:
-            os.close(self._countdowns.pop().poll.fd)
+            descriptor = self._countdowns.pop().poll.fd
+            if not self._has_lost_descriptors:
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
         self._memory.free()

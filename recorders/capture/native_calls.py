@@ -14,13 +14,18 @@ from typing import Any
 
 #: Room for a `ucontext_t`, on the machines where it begins as `_ContextHead` says.
 _CONTEXT_BYTES = {"x86_64": 2048, "aarch64": 5120}
+#: Where its signal mask is.
+_MASK_OFFSETS = {"x86_64": 296, "aarch64": 40}
+_SIGACTION_WORDS = 32
+#: What turns on shadow stacks in `GLIBC_TUNABLES`. `makecontext` would then leak one each time.
+_SHADOW_STACK_TUNABLES = ("shstk", "aarch64_gcs")
 #: Room for a call, and for a signal handler that interrupts it.
 _STACK_BYTES = 128 * 1024
 #: The calls share one stack. Each begins this much higher than the one before it, and so
 #: overwrites only what belongs to calls that are over.
 _STACK_STEP_BYTES = 256
 
-#: The name of a function of the C library, and then its arguments: integers and addresses.
+#: A function, by its address or its name in the C library, and then its arguments as integers.
 Call = tuple[Any, ...]
 
 
@@ -40,8 +45,19 @@ def is_supported() -> bool:
         has_glibc = bool(os.confstr("CS_GNU_LIBC_VERSION"))
     except (ValueError, OSError):
         return False
+    tunables = os.environ.get("GLIBC_TUNABLES", "").lower()
+    if any(name in tunables for name in _SHADOW_STACK_TUNABLES):
+        return False
     is_64_bit = ctypes.sizeof(ctypes.c_void_p) == 8
     return sys.platform == "linux" and has_glibc and is_64_bit and _machine() in _CONTEXT_BYTES
+
+
+def signal_handler(number: int) -> int:
+    """Returns the address of a signal's handler, whoever set it. 0 is the default action."""
+    # A `struct sigaction` begins with it.
+    action = (ctypes.c_size_t * _SIGACTION_WORDS)()
+    ctypes.PyDLL(None).sigaction(number, None, action)
+    return int(action[0])
 
 
 def _machine() -> str:
@@ -80,6 +96,12 @@ class NativeMemory:
         """Returns the address of a function of the C library."""
         return ctypes.cast(getattr(self.libc, function), ctypes.c_void_p).value or 0
 
+    def errno_address(self) -> int:
+        """Returns the address of the calling thread's `errno`."""
+        locate = self.libc["__errno_location"]
+        locate.restype = ctypes.c_void_p
+        return int(locate())
+
     def free(self) -> None:
         while self._blocks:
             self.libc.free(ctypes.c_void_p(self._blocks.pop()))
@@ -95,12 +117,13 @@ class CallList:
         #: The context of the first call.
         self.start = self._contexts[0]
 
-    def load(self, calls: Sequence[Call], then: int) -> None:
+    def load(self, calls: Sequence[Call], then: int, unblocked: Sequence[int] = ()) -> None:
         """Prepares the calls, which run with the signal mask of the thread that loads them.
 
         Args:
             calls: At most `capacity` of them.
             then: The context to go on with after the last.
+            unblocked: Signals to take out of that mask.
         """
         libc = self._memory.libc
         for index, (function, *arguments) in enumerate(calls):
@@ -110,11 +133,16 @@ class CallList:
             head.link = self._contexts[index + 1] if index + 1 < len(calls) else then
             head.stack = self._stack
             head.stack_bytes = _STACK_BYTES + index * _STACK_STEP_BYTES
-            address = ctypes.c_void_p(self._memory.address_of(function))
+            mask = ctypes.c_void_p(self._contexts[index] + _MASK_OFFSETS[_machine()])
+            for number in unblocked:
+                libc.sigdelset(mask, number)
+            if isinstance(function, str):
+                function = self._memory.address_of(function)
+            address = ctypes.c_void_p(function)
             libc.makecontext(context, address, len(arguments), *map(ctypes.c_long, arguments))
 
     def jump_if(self, flag: ctypes.c_size_t, context: int) -> Call:
-        """Returns a call that goes on with `context` if the flag is 1, and does nothing if it is 0.
+        """Returns a call that goes on with `context` unless the flag is 0.
 
         `lfind` passes its key to a function once for each element, and the flag is their number.
         """

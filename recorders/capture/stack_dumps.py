@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import os
 import sys
 import threading
-import weakref
 from types import FrameType
 
 from recorders._encoding import clip
 from recorders._threads import THREAD_PREFIX
 from recorders.analysis.diagnosis.phrases import RESUMED
 from recorders.capture import native_calls
+from recorders.capture.fatal_signals import FatalSignalHook
 from recorders.capture.gil_timer import GilTimer
 
 MAX_STACKS_BYTES = 24000
 _MAX_FRAMES = 60
-_STDERR = 2
 _TIMER_START_SECONDS = 0.25
 
 
@@ -50,16 +48,6 @@ def all_stacks(first_thread: int | None, max_bytes: int = MAX_STACKS_BYTES) -> s
     return clip("\n".join(lines), max_bytes)
 
 
-class _Destination:
-    """Only faulthandler refers to this, so it lives for as long as our setting is in force."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def fileno(self) -> int:
-        return self._descriptor
-
-
 class StackFile:
     """The file that gets the stacks when no Python code can run."""
 
@@ -67,13 +55,11 @@ class StackFile:
         self, dump_seconds: float, abort_seconds: float | None, *, take_faulthandler: bool
     ) -> None:
         """The two times are the `GilTimer`'s, and `take_faulthandler` is the config key."""
-        self._take_faulthandler = take_faulthandler
+        self._fatal_signals = FatalSignalHook(takes_over=take_faulthandler)
         self._lock = threading.RLock()
         self._descriptor = -1
         self._path = ""
         self._is_stopped = False
-        self._destination: weakref.ref[_Destination] | None = None
-        self._was_enabled = False
         self.timer: GilTimer | None = None
         if native_calls.is_supported():
             with contextlib.suppress(OSError, AttributeError):
@@ -89,12 +75,7 @@ class StackFile:
             self._path = path
             if self._is_stopped:
                 return
-            # There is one destination, and the user's own would go silent.
-            if self._take_faulthandler or not faulthandler.is_enabled():
-                self._was_enabled = faulthandler.is_enabled()
-                destination = _Destination(descriptor)
-                faulthandler.enable(destination)
-                self._destination = weakref.ref(destination)
+            self._fatal_signals.install(descriptor)
             if self.timer:
                 self.timer.write_to(descriptor)
 
@@ -126,21 +107,13 @@ class StackFile:
             self._is_stopped = True
             if self.timer:
                 self.timer.stop()
-            self._restore_faulthandler()
+            self._fatal_signals.remove()
 
     def forget_in_child(self) -> None:
         """Lets go of a forked child's copy, without taking a lock that it may have inherited."""
         if self.timer:
             self.timer.forget_in_child()
-        self._restore_faulthandler()
-
-    def _restore_faulthandler(self) -> None:
-        is_still_ours = self._destination is not None and self._destination() is not None
-        self._destination = None
-        if is_still_ours:
-            faulthandler.disable()
-            if self._was_enabled:
-                faulthandler.enable(_STDERR)
+        self._fatal_signals.remove()
 
     def close(self) -> None:
         """Closes the file after `stop`, and removes it if it is empty. May block."""

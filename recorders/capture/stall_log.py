@@ -88,7 +88,11 @@ class StallLog:
     def record_abort(self, stall_ns: int) -> None:
         reason = f"{ABORTED} of {duration(stall_ns / 1e9)}"
         self._writer.note(Event.EXIT, {"code": ABORT_STATUS, "kind": "abort", "reason": reason})
-        self._log.error("Ending the process (abort_after_seconds): %s.", reason)
+        self._log.error(
+            "Ending the process (abort_after_seconds): %s. If this was work, put it in a "
+            "measurement.phase() or call measurement.record_progress() during it.",
+            reason,
+        )
 
     def retract(self, work: LearnedWork) -> None:
         """Says that what was logged as stalls has proved to be work."""

@@ -6,17 +6,31 @@ import contextlib
 import math
 import numbers
 import queue
+import threading
 import time
 from collections import Counter, deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from recorders._encoding import LateValue
 from recorders._threads import BackgroundThread
 from recorders._threads.wakeup import Wakeup
+from recorders.capture import process_info
 
 #: The event's time, thread and step, and the value's name.
 _Key = tuple[int, int, int, str]
 _MAX_WAITING = 8192
+#: A thread that has changed a tensor counts the change within this much of its own CPU time.
+_VERSION_LAG_SECONDS = 0.002
+_VERSION_WAIT_SECONDS = 2.0
+#: In a long batch, the values read so far are checked this often.
+_CHECK_INTERVAL_SECONDS = 0.05
+
+
+class _Held(NamedTuple):
+    key: _Key
+    value: Any
+    version: object
+    native_thread_id: int
 
 
 def number_or_none(value: Any) -> float | None:
@@ -55,7 +69,10 @@ class TensorReader(BackgroundThread):
     def __init__(self, counts: Counter[str]) -> None:
         super().__init__("values")
         self._counts = counts
-        self._waiting: deque[tuple[_Key, Any, object]] = deque()
+        self._waiting: deque[_Held] = deque()
+        #: Read, but perhaps while they were being changed.
+        self._unchecked: list[tuple[_Held, float]] = []
+        self._checked_at = 0.0
         self._read: deque[LateValue] = deque()
         self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._answered = Wakeup()
@@ -71,7 +88,7 @@ class TensorReader(BackgroundThread):
             if scalar and len(self._waiting) < _MAX_WAITING:
                 if getattr(value, "requires_grad", False):
                     value = value.detach()
-                self._waiting.append((key, value, _version(value)))
+                self._waiting.append(_Held(key, value, _version(value), threading.get_native_id()))
                 return
         except Exception:
             pass
@@ -82,11 +99,16 @@ class TensorReader(BackgroundThread):
             with contextlib.suppress(IndexError):  # `stop` empties it.
                 for _ in range(len(self._waiting)):
                     self._reading = True
-                    self._read_one(*self._waiting.popleft())
+                    self._read_one(self._waiting.popleft())
+                    self._reading = False
+                    if time.monotonic() - self._checked_at > _CHECK_INTERVAL_SECONDS:
+                        self._check_versions()
             self._reading = False
+            self._check_versions()
             self._answered.notify(None)
 
-    def _read_one(self, key: _Key, value: Any, version: object) -> None:
+    def _read_one(self, held: _Held) -> None:
+        value = held.value
         try:
             if not self._met_cuda and getattr(value, "is_cuda", False):
                 self._met_cuda = True
@@ -95,12 +117,34 @@ class TensorReader(BackgroundThread):
                 number = float(value)
             except TypeError:
                 number = float(value.item())
-            if _version(value) == version:
-                self._read.append((*key, number))
-                return
         except Exception:
-            pass
-        self._counts["dropped_values"] += 1
+            self._counts["dropped_values"] += 1
+            return
+        if held.version is None:
+            self._read.append((*held.key, number))
+        elif _version(value) == held.version:
+            self._unchecked.append((held, number))
+        else:
+            self._counts["dropped_values"] += 1
+
+    def _check_versions(self) -> None:
+        """Passes on the values of the tensors that were not changed before they were read.
+
+        PyTorch changes a tensor first and counts the change afterwards, both without the GIL. The
+        count can be trusted only once the thread that recorded the tensor has run on a little.
+        """
+        threads = {held.native_thread_id for held, _ in self._unchecked}
+        have_run = all(
+            process_info.wait_until_it_has_run(thread, _VERSION_LAG_SECONDS, _VERSION_WAIT_SECONDS)
+            for thread in threads
+        )
+        while self._unchecked:
+            held, number = self._unchecked.pop(0)
+            if have_run and _version(held.value) == held.version:
+                self._read.append((*held.key, number))
+            else:
+                self._counts["dropped_values"] += 1
+        self._checked_at = time.monotonic()
 
     def collect(self, timeout_seconds: float) -> list[LateValue]:
         """Returns what has been read, after waiting that long at most for what is new."""
@@ -120,7 +164,7 @@ class TensorReader(BackgroundThread):
         self._wait(timeout_seconds)
         self._request()
         self._wait(max(0.0, deadline - time.monotonic()))
-        self._counts["dropped_values"] += len(self._waiting) + self._reading
+        self._counts["dropped_values"] += len(self._waiting) + len(self._unchecked) + self._reading
         self._waiting.clear()
         self._requests.put(False)
         self._busy = True

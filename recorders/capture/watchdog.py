@@ -30,6 +30,11 @@ _BUSY_CPU_SHARE = 0.005
 _BUSY_CPU_SECONDS = 0.02
 
 
+def _first_time_limit_ns(config: Config) -> int:
+    """Returns the limit of a phase whose typical time is not known."""
+    return stall_rule.limit(config.limits, "", [], first_step=False)
+
+
 def gil_limits(config: Config) -> tuple[float, float | None]:
     """Returns how long the GIL may be held before the stacks are saved, and before an abort."""
     limits = config.limits
@@ -37,7 +42,7 @@ def gil_limits(config: Config) -> tuple[float, float | None]:
     if config.abort_after_seconds is None:
         return dump_seconds, None
     # Nothing can then tell what the process is in the middle of, so allow the longest limit.
-    longest = stall_rule.limit(limits, "", [], first_step=False) / 1e9
+    longest = _first_time_limit_ns(config) / 1e9
     abort_seconds = max(config.abort_after_seconds, longest, *limits.stall_limits.values())
     return dump_seconds, max(abort_seconds, dump_seconds)
 
@@ -66,6 +71,9 @@ class Watchdog:
         #: When a resuming loader was last seen to work, and its CPU time by then.
         self._busy_mono_ns = 0
         self._busy_cpu_seconds = 0.0
+        #: Where the training thread was at the last look, and when it was last seen to have moved.
+        self._code_position: list[tuple[int, int]] = []
+        self._moved_mono_ns = 0
         #: Set once the process should be ended.
         self.should_abort = False
 
@@ -130,6 +138,7 @@ class Watchdog:
         if not self._stall:
             self._stall = stall
             self._is_confirmed = False
+            self._code_position = []
             thread = self._training_thread().ident
             self._log.record_stall(position.phase, position.step, stall.own, thread)
         if not self._is_confirmed and not self._may_wait_for_leader(position.phase, stall):
@@ -164,9 +173,22 @@ class Watchdog:
         if attempt.first_step_end is None and stall.label in _RESUMING_PHASES:
             idle_ns = min(idle_ns, self._loader_idle_ns(now_ns))
             limit_seconds = max(limit_seconds, self._config.limits.stall_after_seconds)
+        # An unmarked evaluation or rollout looks like a stall until it has recurred. While it runs
+        # Python code it gets as long as a phase does the first time, since so may an endless loop.
+        has_own_limit = stall_rule.configured_limit(self._config.limits, stall.label) is not None
+        if not has_own_limit and idle_ns <= _first_time_limit_ns(self._config):
+            idle_ns = min(idle_ns, self._unmoved_ns(now_ns))
         if idle_ns > limit_seconds * 1e9:
             self.should_abort = True
             self._log.record_abort(stall.own)
+
+    def _unmoved_ns(self, now_ns: int) -> int:
+        """Returns the time since the training thread was last seen at a new place in its code."""
+        position = _code_position(self._training_thread())
+        if self._code_position and position != self._code_position:
+            self._moved_mono_ns = now_ns
+        self._code_position = position
+        return self._running_ns(self._moved_mono_ns, now_ns)
 
     def _loader_idle_ns(self, now_ns: int) -> int:
         """Returns the time since the training thread or its workers were last seen to compute."""
@@ -207,6 +229,16 @@ class Watchdog:
             record = partial(exceptions.record_unwinding, self._writer, exception)
             if not BackgroundThread("exception", record).try_start():
                 del known["unwinding"]
+
+
+def _code_position(thread: threading.Thread) -> list[tuple[int, int]]:
+    """Returns the code and instruction of each of the thread's frames."""
+    position = []
+    frame = sys._current_frames().get(thread.ident or 0)
+    while frame:
+        position.append((id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return position
 
 
 def _handled_exception(thread: threading.Thread) -> BaseException | None:
