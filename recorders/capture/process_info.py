@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 import time
@@ -37,26 +36,15 @@ def age_seconds() -> float:
     return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - started)
 
 
-def wait_until_it_has_run(
-    native_thread_id: int, cpu_seconds: float, timeout_seconds: float
-) -> bool:
-    """Waits until a thread sleeps or has used that much more CPU time, and says whether it has."""
-    deadline = time.monotonic() + timeout_seconds
-    # The id of the thread's CPU clock. `pthread_getcpuclockid` crashes on a thread that has ended.
-    clock = ~native_thread_id << 3 | _THREAD_CPU_CLOCK
-    goal = math.inf
-    while _read(f"/proc/self/task/{native_thread_id}/stat").rpartition(")")[2].startswith(" R"):
-        try:
-            used = time.clock_gettime(clock)
-        except OSError:
-            break
-        goal = min(goal, used + cpu_seconds)
-        if used >= goal:
-            break
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(cpu_seconds)
-    return True
+def running_thread_cpu_seconds(native_thread_id: int) -> float:
+    """Returns the CPU time of a thread that runs or is ready to, and 0 for one that sleeps."""
+    if not _read(f"/proc/self/task/{native_thread_id}/stat").rpartition(")")[2].startswith(" R"):
+        return 0.0
+    try:
+        # The id of its CPU clock. `pthread_getcpuclockid` crashes on a thread that has ended.
+        return time.clock_gettime(~native_thread_id << 3 | _THREAD_CPU_CLOCK)
+    except OSError:
+        return 0.0
 
 
 def cpu_seconds_with_children(native_thread_id: int) -> float:

@@ -48,6 +48,16 @@ def all_stacks(first_thread: int | None, max_bytes: int = MAX_STACKS_BYTES) -> s
     return clip("\n".join(lines), max_bytes)
 
 
+def code_position(thread: threading.Thread) -> list[tuple[int, int]]:
+    """Returns the code and instruction of each of the thread's frames, to see whether it moves."""
+    position = []
+    frame = sys._current_frames().get(thread.ident or 0)
+    while frame:
+        position.append((id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return position
+
+
 class StackFile:
     """The file that gets the stacks when no Python code can run."""
 

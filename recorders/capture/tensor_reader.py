@@ -15,13 +15,15 @@ from recorders._encoding import LateValue
 from recorders._threads import BackgroundThread
 from recorders._threads.wakeup import Wakeup
 from recorders.capture import process_info
+from recorders.capture.stack_dumps import code_position
 
 #: The event's time, thread and step, and the value's name.
 _Key = tuple[int, int, int, str]
 _MAX_WAITING = 8192
 #: A thread that has changed a tensor counts the change within this much of its own CPU time.
-_VERSION_LAG_SECONDS = 0.002
-_VERSION_WAIT_SECONDS = 2.0
+_VERSION_LAG_SECONDS = 0.1
+_VERSION_POLL_SECONDS = 0.001
+_VERSION_WAIT_SECONDS = 5.0
 #: In a long batch, the values read so far are checked this often.
 _CHECK_INTERVAL_SECONDS = 0.05
 
@@ -30,7 +32,7 @@ class _Held(NamedTuple):
     key: _Key
     value: Any
     version: object
-    native_thread_id: int
+    thread: threading.Thread
 
 
 def number_or_none(value: Any) -> float | None:
@@ -52,6 +54,21 @@ def _version(value: Any) -> object:
         return value._version
     except Exception:
         return None
+
+
+def _wait_for_current_call(thread: threading.Thread) -> bool:
+    """Waits until the thread is past any change that it is making, and says whether it is."""
+    deadline = time.monotonic() + _VERSION_WAIT_SECONDS
+    position = code_position(thread)
+    goal_seconds = math.inf
+    while cpu_seconds := process_info.running_thread_cpu_seconds(thread.native_id or 0):
+        goal_seconds = min(goal_seconds, cpu_seconds + _VERSION_LAG_SECONDS)
+        if cpu_seconds >= goal_seconds or code_position(thread) != position:
+            break
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_VERSION_POLL_SECONDS)
+    return True
 
 
 def _spare_graph_captures() -> None:
@@ -88,7 +105,7 @@ class TensorReader(BackgroundThread):
             if scalar and len(self._waiting) < _MAX_WAITING:
                 if getattr(value, "requires_grad", False):
                     value = value.detach()
-                self._waiting.append(_Held(key, value, _version(value), threading.get_native_id()))
+                self._waiting.append(_Held(key, value, _version(value), threading.current_thread()))
                 return
         except Exception:
             pass
@@ -131,13 +148,9 @@ class TensorReader(BackgroundThread):
         """Passes on the values of the tensors that were not changed before they were read.
 
         PyTorch changes a tensor first and counts the change afterwards, both without the GIL. The
-        count can be trusted only once the thread that recorded the tensor has run on a little.
+        count can be trusted only once the thread that recorded the tensor has left its call.
         """
-        threads = {held.native_thread_id for held, _ in self._unchecked}
-        have_run = all(
-            process_info.wait_until_it_has_run(thread, _VERSION_LAG_SECONDS, _VERSION_WAIT_SECONDS)
-            for thread in threads
-        )
+        have_run = all(map(_wait_for_current_call, {held.thread for held, _ in self._unchecked}))
         while self._unchecked:
             held, number = self._unchecked.pop(0)
             if have_run and _version(held.value) == held.version:

@@ -17,6 +17,7 @@ from recorders.capture.clock_thread import ClockThread
 from recorders.capture.exception_details import origin
 from recorders.capture.exit_hooks import EARLIER_MARK
 from recorders.capture.ring_writer import RingWriter
+from recorders.capture.stack_dumps import code_position
 from recorders.capture.stall_log import StallLog
 from recorders.config.schema import Config
 
@@ -184,7 +185,7 @@ class Watchdog:
 
     def _unmoved_ns(self, now_ns: int) -> int:
         """Returns the time since the training thread was last seen at a new place in its code."""
-        position = _code_position(self._training_thread())
+        position = code_position(self._training_thread())
         if self._code_position and position != self._code_position:
             self._moved_mono_ns = now_ns
         self._code_position = position
@@ -229,16 +230,6 @@ class Watchdog:
             record = partial(exceptions.record_unwinding, self._writer, exception)
             if not BackgroundThread("exception", record).try_start():
                 del known["unwinding"]
-
-
-def _code_position(thread: threading.Thread) -> list[tuple[int, int]]:
-    """Returns the code and instruction of each of the thread's frames."""
-    position = []
-    frame = sys._current_frames().get(thread.ident or 0)
-    while frame:
-        position.append((id(frame.f_code), frame.f_lasti))
-        frame = frame.f_back
-    return position
 
 
 def _handled_exception(thread: threading.Thread) -> BaseException | None:

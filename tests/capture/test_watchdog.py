@@ -117,6 +117,27 @@ def test_abort_after_seconds_also_ends_a_process_whose_gil_is_held():
     assert recorders.summarize("runs/r").findings[-1].kind == "hang"
 
 
+UNMARKED_WORK = """
+import ast
+def work(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        ast.unparse(ast.parse("x" + " + 1" * 20))
+"""
+
+
+def test_abort_after_seconds_spares_the_first_unmarked_evaluation_that_runs_python_code():
+    keys = "stall_after_seconds=1, abort_after_seconds=1.5"
+    result = python(START + UNMARKED_WORK + f"start({keys})\nwork(3)")
+    assert result.returncode == 0 and "has stalled" in result.stderr, result.stderr
+
+
+def test_abort_after_seconds_ends_an_endless_loop_of_python_code_in_the_end():
+    keys = "stall_after_seconds=0.05, abort_after_seconds=0.5"
+    result = python(START + UNMARKED_WORK + f"start({keys})\nwork(100)")
+    assert result.returncode == 124 and "record_progress()" in result.stderr
+
+
 def test_abort_after_seconds_spares_a_long_checkpoint():
     result = python(
         START + "start(stall_after_seconds=0.5, abort_after_seconds=0.5)\n"

@@ -50,3 +50,14 @@ def test_a_tensor_changed_in_place_never_gives_a_later_steps_value():
     read = {entry.step: entry.values["total"] for entry in entries() if entry.values}
     assert read[1999] == 2000 and all(value == step + 1 for step, value in read.items())
     assert len(read) + summary().counters["dropped_values"] == 2000
+
+
+def test_a_tensor_that_is_being_changed_while_it_is_read_gives_no_value():
+    # The first element changes at once, and PyTorch counts that when it has done all the others.
+    start(drain_seconds=0.002)
+    totals = torch.zeros(4_000_000)
+    for step in range(200):
+        totals += 1
+        train([step], total=totals[0])
+    read = {entry.step: entry.values["total"] for entry in entries() if entry.values}
+    assert read[199] == 200 and all(value == step + 1 for step, value in read.items())
