@@ -8,6 +8,7 @@ from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import ConfigError, JournalError, RecordersError
 from recorders.events import Entry, Event
 from recorders.job.model import Job
+from recorders.samplers.base import Reading, Sampler
 from recorders.summary import Advice, Attempt, Finding, Incident, StepTimes, Summary, Window
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from recorders.job.slurm.describe import describe
     from recorders.registry import register_recorder
     from recorders.runs.run import read_entries, summarize
+    from recorders.samplers.registry import register_sampler
 
 __all__ = [
     "Advice",
@@ -30,9 +32,11 @@ __all__ = [
     "Job",
     "JournalError",
     "Message",
+    "Reading",
     "Recorder",
     "RecordersError",
     "Retrier",
+    "Sampler",
     "StepTimes",
     "Summary",
     "Update",
@@ -41,6 +45,7 @@ __all__ = [
     "measurement",
     "read_entries",
     "register_recorder",
+    "register_sampler",
     "summarize",
 ]
 
@@ -52,6 +57,7 @@ _HOMES = {
     "describe": "recorders.job.slurm.describe",
     "read_entries": "recorders.runs.run",
     "register_recorder": "recorders.registry",
+    "register_sampler": "recorders.samplers.registry",
     "summarize": "recorders.runs.run",
 }
 

@@ -30,6 +30,16 @@ def duration(seconds: float) -> str:
     return "{} d {:02} h".format(*divmod(round(seconds / 3600), 24))
 
 
+def size(size_bytes: float) -> str:
+    """Returns a number of bytes in decimal units, to two or three digits: 20 MB, 1.5 GB."""
+    units = ["B", "kB", "MB", "GB", "TB", "PB"]
+    while abs(size_bytes) >= 999.5 and len(units) > 1:
+        size_bytes /= 1000
+        del units[0]
+    number = f"{size_bytes:.2g}" if abs(size_bytes) < 9.95 else f"{size_bytes:.0f}"
+    return f"{number} {units[0]}"
+
+
 def did_you_mean(word: str, known: Collection[str]) -> str:
     """` Did you mean 'x'?`, or nothing if no known name is close."""
     import difflib

@@ -1,4 +1,7 @@
-"""Finds the recorders that `recorder_type` names, and builds them from `recorder_spec`."""
+"""Finds plugins by name and builds them from their options, and holds the recorders.
+
+The samplers have a `Registry` of their own, in `recorders.samplers.registry`.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,8 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from recorders._moved import MOVED_MODULES
 from recorders._text import did_you_mean, printable
@@ -29,124 +32,222 @@ if TYPE_CHECKING:
 __all__ = ["register_recorder"]
 
 _Class = TypeVar("_Class", bound=type[Recorder])
-_registered: dict[str, type[Recorder]] = {}
+_AnyClass = TypeVar("_AnyClass", bound=type)
+_Plugin = TypeVar("_Plugin")
+_NAME = r"[\w-]+"
 
 
 class UnknownRecorderError(ConfigError):
-    """`recorder_type` names a recorder that does not exist."""
+    """`recorder_type` or `sampler_type` names a plugin that does not exist."""
 
 
 class MissingExtraError(ConfigError):
-    """A built-in recorder's SDK is not installed."""
+    """A built-in plugin's SDK is not installed."""
 
 
 class PluginImportError(ConfigError):
-    """The module that should hold a recorder cannot be imported."""
+    """The module that should hold a plugin cannot be imported."""
+
+
+class Registry(Generic[_Plugin]):
+    """The plugins of one kind.
+
+    Args:
+        noun: What one is called. The config keys are this with `_type` and `_spec`.
+        base: The class that they derive from.
+        built_in: Each built-in's module, and the modules that the extra of its name installs.
+        group: The entry-point group in which other packages offer theirs.
+    """
+
+    def __init__(
+        self,
+        *,
+        noun: str,
+        base: type,
+        built_in: Mapping[str, tuple[str, tuple[str, ...]]],
+        group: str,
+    ) -> None:
+        self.noun = noun
+        self._base = base
+        self._built_in = built_in
+        self._group = group
+        self._registered: dict[str, type[_Plugin]] = {}
+
+    def register(self, name: str) -> Callable[[_AnyClass], _AnyClass]:
+        """Returns a class decorator that makes a plugin selectable as `name`."""
+        if not isinstance(name, str) or not re.fullmatch(_NAME, name):
+            raise ConfigError(
+                f"{name!r} cannot be a {self.noun}'s name. Use letters, digits, _ and -, "
+                f'as in @register_{self.noun}("mine").'
+            )
+
+        def register(cls: _AnyClass) -> _AnyClass:
+            self._add(name, cls)
+            return cls
+
+        return register
+
+    def create(self, selected: Iterable[str], spec: Mapping[str, Any]) -> dict[str, _Plugin]:
+        """Builds the selected plugins, by registered name. No vendor's SDK is imported.
+
+        Raises:
+            ConfigError: A subclass of its own for an unknown plugin, a missing extra, a plugin
+                that fails to import, an unknown option and a value of the wrong type.
+        """
+        classes = {recorder_name(item): self.find(item) for item in selected}
+        if not classes:
+            return {}
+        for name in classes:
+            self.check_extra(name)
+        plugins = {}
+        for name, arguments in assign_options(classes, spec, self.exists, self.noun).items():
+            try:
+                plugins[name] = classes[name](**arguments)
+            except Exception as error:
+                cause = str(error) if isinstance(error, ValueError) else _cause(error)
+                cause = printable(mask(cause, arguments))
+                kind = type(error) if isinstance(error, ConfigError) else ConfigError
+                # Not chained: the traceback would show what the mask hides.
+                raise kind(f"The {self.noun} {name!r} refused its options: {cause}") from None
+        return plugins
+
+    def find(self, item: str) -> type[_Plugin]:
+        """Resolves `name`, `builtin:name` or `module:name`, importing what that takes."""
+        built_in = self._built_in
+        module = item.rpartition(":")[0].strip()
+        name = recorder_name(item)
+        if not re.fullmatch(r"(\w+(\.\w+)*)?", module) or not re.fullmatch(_NAME, name):
+            raise self._unknown(item, item)
+        module = MOVED_MODULES.get(module, module)
+        if module in built_in:
+            importlib.import_module(built_in[module][0])
+        elif module and name in built_in and module != built_in[name][0]:
+            raise self._unknown(item, name)
+        elif module:
+            self._import(item, module)
+        elif name in built_in:
+            importlib.import_module(built_in[name][0])
+        elif name not in self._registered and (entry_point := self._entry_points().get(name)):
+            self._load(entry_point)
+        if name not in self._registered or (module in built_in and name != module):
+            raise self._unknown(item, name)
+        cls = self._registered[name]
+        if inspect.isabstract(cls):
+            missing = ", ".join(sorted(vars(cls)["__abstractmethods__"]))
+            raise ConfigError(
+                f"The {self.noun} {name!r} is abstract. Give {cls.__name__} its {missing}."
+            )
+        return cls
+
+    def names(self) -> list[str]:
+        """Returns the names of all built-in, registered and installed plugins."""
+        return list(dict.fromkeys([*self._built_in, *self._registered, *self._entry_points()]))
+
+    def exists(self, name: str) -> bool:
+        """Says whether the name is among `names`."""
+        return name in self._built_in or name in self._registered or name in self._entry_points()
+
+    def has_extra(self, name: str) -> bool:
+        """Says whether a built-in's SDK is installed. Imports nothing."""
+        return all(map(_installed, self._built_in[name][1]))
+
+    def check_extra(self, name: str) -> None:
+        """Raises `MissingExtraError` if a built-in's SDK is absent. Imports nothing."""
+        for module in self._built_in[name][1] if name in self._built_in else ():
+            if not _installed(module):
+                raise MissingExtraError(
+                    f"The {self.noun} {name!r} needs {module}, which is not installed. "
+                    f"{_install(name)}"
+                )
+
+    def _add(self, name: str, cls: type) -> None:
+        if not (isinstance(cls, type) and issubclass(cls, self._base)):
+            raise ConfigError(
+                f"The {self.noun} {name!r} must be a subclass of recorders.{self._base.__name__}."
+            )
+        # The same class may come again: a module is reloaded, a notebook's cell is run twice.
+        holder = self._registered.get(name, cls)
+        if name in self._built_in:
+            owner = self._built_in[name][0]
+            is_taken = cls.__module__ != owner
+        else:
+            owner = holder.__module__
+            modules = {owner, cls.__module__} - {"__main__", "__mp_main__"}
+            is_taken = len(modules) > 1 or holder.__qualname__ != cls.__qualname__
+        if is_taken:
+            raise ConfigError(
+                f"The {self.noun} name {name!r} is taken by a class in {owner}. "
+                f"Register {cls.__qualname__} under another name."
+            )
+        self._registered[name] = cls
+
+    def _entry_points(self) -> dict[str, EntryPoint]:
+        from importlib.metadata import entry_points
+
+        return {entry_point.name: entry_point for entry_point in entry_points(group=self._group)}
+
+    def _import(self, item: str, module: str) -> None:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            fix = f"Repair it or install what it needs, or take it out of {self.noun}_type."
+            if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+                fix = "Check its spelling, and install it or put it on PYTHONPATH."
+            raise PluginImportError(
+                f"The module {module!r} of the {self.noun} {item!r} failed to import "
+                f"({_cause(error)}). {fix}"
+            ) from error
+
+    def _load(self, entry_point: EntryPoint) -> None:
+        """Loads an entry point: a module that registers the name, or a class, decorated or not."""
+        self._import(entry_point.name, entry_point.module)
+        if entry_point.name in self._registered:
+            return
+        try:
+            self.register(entry_point.name)(entry_point.load())
+        except (AttributeError, ConfigError) as error:
+            raise PluginImportError(
+                f"The entry point {entry_point.name!r} = {entry_point.value!r} gives no "
+                f"{self.noun}. Point it at a subclass of recorders.{self._base.__name__}, or at a "
+                "module that registers that name."
+            ) from error
+
+    def _unknown(self, item: str, name: str) -> UnknownRecorderError:
+        known = self.names()
+        return UnknownRecorderError(
+            f"Unknown {self.noun} {item[:80]!r}.{did_you_mean(name, known)} "
+            f"The known ones are {', '.join(known)}; put commas between several. For your own, "
+            f"write my.module:name, where that module has @register_{self.noun}('name')."
+        )
+
+
+RECORDERS: Registry[Recorder] = Registry(
+    noun="recorder", base=Recorder, built_in=BUILT_IN, group="recorders"
+)
+check_extra = RECORDERS.check_extra
 
 
 def register_recorder(name: str) -> Callable[[_Class], _Class]:
-    """A class decorator that makes a `Recorder` selectable as `name`.
+    """Returns a class decorator that makes a `Recorder` selectable in `recorder_type`.
+
+    Args:
+        name: The name to select it by.
 
     Raises:
         ConfigError: The name is malformed or another class has it, or the class is no `Recorder`.
     """
-    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
-        raise ConfigError(
-            f"{name!r} cannot be a recorder's name. Use letters, digits, _ and -, "
-            'as in @register_recorder("mine").'
-        )
-
-    def register(cls: _Class) -> _Class:
-        if not (isinstance(cls, type) and issubclass(cls, Recorder)):
-            raise ConfigError(f"The recorder {name!r} must be a subclass of recorders.Recorder.")
-        # The same class may come again: a module is reloaded, a notebook's cell is run twice.
-        holder = _registered.get(name, cls)
-        owner = BUILT_IN[name][0] if name in BUILT_IN else holder.__module__
-        modules = {owner, cls.__module__} - {"__main__", "__mp_main__"}
-        if name in BUILT_IN:
-            taken = cls.__module__ != owner
-        else:
-            taken = len(modules) > 1 or holder.__qualname__ != cls.__qualname__
-        if taken:
-            raise ConfigError(
-                f"The recorder name {name!r} is taken by a class in {owner}. "
-                f"Register {cls.__qualname__} under another name."
-            )
-        _registered[name] = cls
-        return cls
-
-    return register
+    return RECORDERS.register(name)
 
 
 def create_recorders(config: Config) -> dict[str, Recorder]:
-    """Builds the selected recorders, by registered name. No vendor's SDK is imported.
-
-    Raises:
-        ConfigError: A subclass of its own for an unknown recorder, a missing extra, a plugin that
-            fails to import, an unknown option and a value of the wrong type.
-    """
-    classes = {recorder_name(item): find_recorder(item) for item in config.recorder_type}
-    if not classes:
-        if loose := [key for key in config.recorder_spec if "." not in key]:
-            logging.getLogger("recorders").warning(
-                "recorder_spec sets %r, but no recorder_type is set: only the journal is written.",
-                loose[0],
-            )
-        return {}
-    for name in classes:
-        check_extra(name)
-    recorders = {}
-    for name, arguments in assign_options(classes, config.recorder_spec, _exists).items():
-        try:
-            recorders[name] = classes[name](**arguments)
-        except Exception as error:
-            cause = str(error) if isinstance(error, ValueError) else _cause(error)
-            kind = type(error) if isinstance(error, ConfigError) else ConfigError
-            # Not chained: the traceback would show what the mask hides.
-            raise kind(
-                f"The recorder {name!r} refused its options: {printable(mask(cause, arguments))}"
-            ) from None
-    return recorders
-
-
-def find_recorder(recorder_type: str) -> type[Recorder]:
-    """Resolves `name`, `builtin:name` or `module:name`, importing what that takes."""
-    module = recorder_type.rpartition(":")[0].strip()
-    name = recorder_name(recorder_type)
-    if not re.fullmatch(r"(\w+(\.\w+)*)?", module) or not re.fullmatch(r"[\w-]+", name):
-        raise _unknown(recorder_type, recorder_type)
-    module = MOVED_MODULES.get(module, module)
-    if module in BUILT_IN:
-        importlib.import_module(BUILT_IN[module][0])
-    elif module and name in BUILT_IN and module != BUILT_IN[name][0]:
-        raise _unknown(recorder_type, name)
-    elif module:
-        _import_plugin(recorder_type, module)
-    elif name in BUILT_IN:
-        importlib.import_module(BUILT_IN[name][0])
-    elif name not in _registered and (entry_point := _entry_points().get(name)):
-        _load_entry_point(entry_point)
-    if name not in _registered or (module in BUILT_IN and name != module):
-        raise _unknown(recorder_type, name)
-    cls = _registered[name]
-    if inspect.isabstract(cls):
-        missing = ", ".join(sorted(cls.__abstractmethods__))
-        raise ConfigError(f"The recorder {name!r} is abstract. Give {cls.__name__} its {missing}.")
-    return cls
-
-
-def known_names() -> list[str]:
-    """The names of all built-in, registered and installed recorders."""
-    return list(dict.fromkeys([*BUILT_IN, *_registered, *_entry_points()]))
-
-
-def check_extra(name: str) -> None:
-    """Raises `MissingExtraError` if a built-in's SDK is absent. Imports nothing."""
-    for module in BUILT_IN[name][1] if name in BUILT_IN else ():
-        if not _installed(module):
-            raise MissingExtraError(
-                f"The recorder {name!r} needs {module}, which is not installed. {_install(name)}"
-            )
+    """Builds the recorders that the config selects, as `Registry.create` does."""
+    loose = [key for key in config.recorder_spec if "." not in key]
+    if loose and not config.recorder_type:
+        logging.getLogger("recorders").warning(
+            "recorder_spec sets %r, but no recorder_type is set: only the journal is written.",
+            loose[0],
+        )
+    return RECORDERS.create(config.recorder_type, config.recorder_spec)
 
 
 @contextlib.contextmanager
@@ -192,54 +293,3 @@ def _installed(module: str) -> bool:
             spec.submodule_search_locations = [f"{path}/{part}" for path in paths]
     # A bare directory, such as the `wandb` that W&B leaves in the working one, is no install.
     return spec is not None and (bool(rest) or spec.origin is not None)
-
-
-def _exists(name: str) -> bool:
-    return name in BUILT_IN or name in _registered or name in _entry_points()
-
-
-def _entry_points() -> dict[str, EntryPoint]:
-    from importlib.metadata import entry_points
-
-    return {entry_point.name: entry_point for entry_point in entry_points(group="recorders")}
-
-
-def _import_plugin(recorder_type: str, module: str) -> None:
-    try:
-        importlib.import_module(module)
-    except (Exception, SystemExit) as error:
-        absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(
-            f"{error.name}."
-        )
-        fix = (
-            "Check its spelling, and install it or put it on PYTHONPATH."
-            if absent
-            else "Repair it or install what it needs, or take it out of recorder_type."
-        )
-        raise PluginImportError(
-            f"The module {module!r} of the recorder {recorder_type!r} failed to import "
-            f"({_cause(error)}). {fix}"
-        ) from error
-
-
-def _load_entry_point(entry_point: EntryPoint) -> None:
-    """Its target is a module that registers the name, or a class, decorated or not."""
-    _import_plugin(entry_point.name, entry_point.module)
-    if entry_point.name in _registered:
-        return
-    try:
-        register_recorder(entry_point.name)(entry_point.load())
-    except (AttributeError, ConfigError) as error:
-        raise PluginImportError(
-            f"The entry point {entry_point.name!r} = {entry_point.value!r} gives no recorder. "
-            "Point it at a subclass of recorders.Recorder, or at a module that registers that name."
-        ) from error
-
-
-def _unknown(recorder_type: str, name: str) -> UnknownRecorderError:
-    known = known_names()
-    return UnknownRecorderError(
-        f"Unknown recorder {recorder_type[:80]!r}.{did_you_mean(name, known)} "
-        f"The known ones are {', '.join(known)}; put commas between several. For your own, write "
-        "my.module:name, where that module has @register_recorder('name')."
-    )

@@ -23,6 +23,7 @@ _SENTENCES = {
     "Do not put a step or an id into a name.",
     "internal_errors": "recorders itself failed {} time(s); the log has the cause.",
     "journal_errors": "The journal could not be written {} time(s).",
+    "sampler_errors": "A sampler failed {} time(s); the log has the cause.",
     "memory_ring": "{} process(es) had no ring on tmpfs, so a kill could lose their last second.",
 }
 

@@ -16,7 +16,7 @@ from recorders.analysis.timeline.settings import Rates, StallLimits
 from recorders.config.absl_flags import is_flag_values, read_flags
 from recorders.config.convert import WrongTypeError, convert
 from recorders.config.overlay import REPLACE, apply_overlay, is_delete, is_replace, replace
-from recorders.config.recorder_names import BUILT_IN, recorder_name
+from recorders.config.recorder_names import BUILT_IN, BUILT_IN_SAMPLERS, recorder_name
 from recorders.config.schema import Config, check_number, check_run_name
 from recorders.config.size_limits import check_bounds, is_list
 from recorders.errors import ConfigError
@@ -25,6 +25,14 @@ from recorders.summary.findings import ROOT_CAUSES
 
 _PREFIX = "RECORDERS_"
 _MAPPING = Mapping[str, Any]
+#: For each kind of plugin: the key that selects them, the key of their options, and the built-ins.
+_PLUGIN_KEYS = (
+    ("recorder_type", "recorder_spec", BUILT_IN),
+    ("sampler_type", "sampler_spec", BUILT_IN_SAMPLERS),
+)
+#: Trainers use these names for how they draw their data, so beside a trainer's own keys they are
+#: taken for the trainer's.
+_CONTESTED_KEYS = frozenset(("sampler_type", "sampler_spec", "sample_seconds"))
 #: Where some keys came from, in words that follow "In", and the keys.
 _Source = tuple[str, dict[str, Any]]
 
@@ -35,6 +43,12 @@ def key_types() -> Mapping[str, Any]:
     types = {**get_type_hints(Config), **get_type_hints(StallLimits), **get_type_hints(Rates)}
     del types["limits"], types["rates"]
     return {**types, "overlay": _MAPPING, "roles": Mapping[str, _MAPPING | None]}
+
+
+def _keys_among(names: Collection[Any]) -> list[str]:
+    """Returns the keys that a source with these names may set."""
+    is_shared = any(name not in key_types() for name in names)
+    return [key for key in key_types() if not (is_shared and key in _CONTESTED_KEYS)]
 
 
 def load_config(config: object, keys: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
@@ -93,7 +107,7 @@ def _gather(config: Any, keys: Mapping[str, Any], environ: Mapping[str, str]) ->
     if isinstance(config, str | os.PathLike):
         weak.append(_from_file(os.fspath(config)))
     elif is_flag_values(config):
-        defaults, given = read_flags(config, key_types())
+        defaults, given = read_flags(config, [k for k in key_types() if k not in _CONTESTED_KEYS])
         weak.append(("the flags' defaults", _placed(defaults)))
         strong.append(("the flags", _placed(given)))
     elif isinstance(config, Mapping):
@@ -121,14 +135,15 @@ def _from_file(path: str) -> _Source:
 def _from_mapping(origin: str, mapping: Mapping[Any, Any]) -> _Source:
     names = list(mapping)
     _check_keys(origin, names, shared="recorder_type" in names, could_share=True)
-    return origin, {name: mapping[name] for name in names if name in key_types()}
+    keys = _keys_among(names)
+    return origin, {name: mapping[name] for name in names if name in keys}
 
 
 def _from_object(config: Any) -> _Source:
     origin = f"the {type(config).__name__}"
     names = [name for name in getattr(config, "__dict__", ()) if not name.startswith("_")]
     _check_keys(origin, names, shared=True)
-    values = {key: getattr(config, key, None) for key in key_types()}
+    values = {key: getattr(config, key, None) for key in key_types() if key not in _CONTESTED_KEYS}
     # A trainer's method `run` is not a run's name.
     return origin, _placed({key: value for key, value in values.items() if not callable(value)})
 
@@ -171,8 +186,8 @@ def _check_keys(
     origin: str, names: Collection[Any], *, shared: bool, could_share: bool = False
 ) -> None:
     """Refuses unknown keys; where a trainer's own are among them, only typos for one of ours."""
-    known = key_types()
-    unknown = [str(name) for name in names if name not in known]
+    known = _keys_among(names) if shared else list(key_types())
+    unknown = [str(name) for name in names if name not in key_types()]
     # A typo in `recorder_type` makes all of a trainer's keys unknown, so typos come first.
     for name in unknown:
         if find_typo(name, known):
@@ -189,7 +204,7 @@ def _read(key: str, value: Any) -> Any:
     """Converts and checks one key's value. Lists stay lists, for overlays to append to."""
     value = convert(value, key_types()[key], key, show=True)
     check_bounds(value, key)
-    if key == "recorder_type":
+    if key in ("recorder_type", "sampler_type") and value is not None:
         names = (name.strip() for item in value for name in item.split(","))
         return [name for name in names if name.lower() not in ("", "none", "null")]
     if key == "metadata":
@@ -280,14 +295,15 @@ def _flatten_specs(sources: list[_Source]) -> None:
     def unmarked(value: Any) -> Any:
         return value[REPLACE] if is_replace(value) else value
 
-    names = set(BUILT_IN)
-    for _, values in sources:
-        names.update(map(recorder_name, unmarked(values.get("recorder_type")) or ()))
-    for _, values in sources:
-        spec = unmarked(values.get("recorder_spec")) or {}
-        for name in [key for key in spec if key in names]:
-            if isinstance(spec[name], Mapping) and not is_replace(spec[name]):
-                spec.update({f"{name}.{key}": item for key, item in spec.pop(name).items()})
+    for type_key, spec_key, built_in in _PLUGIN_KEYS:
+        names = set(built_in)
+        for _, values in sources:
+            names.update(map(recorder_name, unmarked(values.get(type_key)) or ()))
+        for _, values in sources:
+            spec = unmarked(values.get(spec_key)) or {}
+            for name in [key for key in spec if key in names]:
+                if isinstance(spec[name], Mapping) and not is_replace(spec[name]):
+                    spec.update({f"{name}.{key}": item for key, item in spec.pop(name).items()})
 
 
 def _merge(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
@@ -303,15 +319,18 @@ def _overlay(base: dict[str, Any], source: _Source) -> dict[str, Any]:
     origin, overlay = source
     if not overlay:
         return base
-    options = overlay.get("recorder_spec", {})
-    spec = dict(base.get("recorder_spec", {}))
-    for key in [key for key in options if key in spec]:
-        old = spec.pop(key)
-        # An option gets its type from its recorder, later: "9000" may be replaced by 9001.
-        if isinstance(old, Mapping) or is_list(old):
-            spec[key] = old
+    specs = {}
+    for _, spec_key, _ in _PLUGIN_KEYS:
+        options = overlay.get(spec_key, {})
+        spec = dict(base.get(spec_key, {}))
+        for key in [key for key in options if key in spec]:
+            old = spec.pop(key)
+            # An option gets its type from its plugin, later: "9000" may be replaced by 9001.
+            if isinstance(old, Mapping) or is_list(old):
+                spec[key] = old
+        specs[spec_key] = spec
     with _blaming(origin):
-        merged = apply_overlay({**base, "recorder_spec": spec}, overlay)
+        merged = apply_overlay({**base, **specs}, overlay)
     return {key: value for key, value in merged.items() if value is not None}
 
 

@@ -1,4 +1,4 @@
-"""The names of the built-in recorders, and the form of `recorder_type`."""
+"""The names of the built-in plugins, and the form of `recorder_type` and `sampler_type`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {
     "log": ("recorders.backends.log", ()),
     "webhook": ("recorders.backends.webhook", ()),
     "capture": ("recorders.testing.capturing", ()),
+}
+BUILT_IN_SAMPLERS: Mapping[str, tuple[str, tuple[str, ...]]] = {
+    "host": ("recorders.samplers.host", ()),
+    "nvidia": ("recorders.samplers.nvidia", ("pynvml",)),
 }
 
 

@@ -62,6 +62,12 @@ class Config:
     upload_seconds: float = _number(60.0, _INTERVAL)
     #: Maps a phrase in an error's message to the root cause that it means.
     root_cause_rules: Mapping[str, str] = field(default_factory=dict)
+    #: None selects `host`, and `nvidia` where it can work.
+    sampler_type: tuple[str, ...] | None = None
+    #: Like `recorder_spec`.
+    sampler_spec: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    #: The time between samples.
+    sample_seconds: float = _number(10.0, Range(least=0.01))
 
 
 _RANGES: Mapping[str, Range] = {

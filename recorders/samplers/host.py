@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import threading
 import time
 from collections.abc import Iterator
 
-from recorders._threads.background import BackgroundThread, is_our_thread
+from recorders._threads.background import is_our_thread
 from recorders.samplers.base import Reading, Sampler
-from recorders.samplers.cgroup import Cgroups
+from recorders.samplers.cgroup import Cgroups, Memory
+from recorders.samplers.disks import Disks
 from recorders.samplers.frameworks import devices_in_use
 from recorders.samplers.gc_timer import GcTimer
 from recorders.samplers.kernel_files import Counters, read_number, read_text
+from recorders.samplers.registry import register_sampler
 
 _MAX_THREADS = 8
-_DISK_TIMEOUT_SECONDS = 1.0
+#: While memory grows, the next sample comes after this share of the time until it would be full.
+_SHARE_OF_TIME_TO_FULL = 0.3
+_SHORTEST_WAIT_SECONDS = 0.1
 #: Each InfiniBand counter is a request to the adapter's firmware, so most are read seldom.
 _INFINIBAND_ERRORS_INTERVAL_NS = 60 * 10**9
 _INFINIBAND_ERRORS = (
@@ -27,6 +32,7 @@ _INFINIBAND_ERRORS = (
 )
 
 
+@register_sampler("host")
 class HostSampler(Sampler):
     """Reads memory, CPU waiting, garbage collection, disk space and InfiniBand errors.
 
@@ -39,12 +45,14 @@ class HostSampler(Sampler):
     """
 
     def __init__(self, disks: tuple[str, ...] = ("/dev/shm", "/tmp", "."), root: str = "") -> None:
-        self._disks = disks
+        self._disks = Disks(disks)
         self._root = root.rstrip("/")
         self._counters = Counters()
         self._gc_timer: GcTimer | None = None
         self._cgroups: Cgroups | None = None
-        self._disk_thread: BackgroundThread | None = None
+        #: The latest memory in use, with the `time.monotonic()` at which it was read.
+        self._memory: tuple[Memory, float] | None = None
+        self._seconds_to_full = math.inf
         self._infiniband_errors_due_ns = 0
 
     def sample(self) -> Iterator[Reading]:
@@ -55,10 +63,16 @@ class HostSampler(Sampler):
             yield from self._cgroup_limits()
             yield from self._pressure()
             yield from self._infiniband()
-            yield from self._disk_space()
+            yield from self._disks.read()
         yield from _device_memory()
 
+    def next_sample_seconds(self, usual_seconds: float) -> float:
+        """Samples sooner as memory runs out, since nothing can be read after the kill."""
+        seconds = max(_SHORTEST_WAIT_SECONDS, _SHARE_OF_TIME_TO_FULL * self._seconds_to_full)
+        return min(usual_seconds, seconds)
+
     def close(self) -> None:
+        self._disks.close()
         if self._gc_timer:
             self._gc_timer.close()
 
@@ -89,6 +103,7 @@ class HostSampler(Sampler):
     def _cgroup_limits(self) -> Iterator[Reading]:
         self._cgroups = self._cgroups or Cgroups(self._root)
         if memory := self._cgroups.memory():
+            self._follow_growth(memory)
             yield Reading("memory_used_bytes", memory.used_bytes)
             yield Reading("memory_limit_bytes", memory.limit_bytes)
         kills = self._cgroups.oom_kills()
@@ -96,6 +111,18 @@ class HostSampler(Sampler):
             yield Reading("oom_kills", self._counters.rise("oom_kills", kills))
         if periods := self._cgroups.cpu_periods():
             yield from _if_known("cpu_throttled_ratio", self._counters.share("quota", *periods))
+
+    def _follow_growth(self, memory: Memory) -> None:
+        now = time.monotonic()
+        before, read_at = self._memory or (memory, now)
+        self._memory = (memory, now)
+        growth = memory.used_bytes - before.used_bytes
+        if growth > 0 and memory.limit_bytes == before.limit_bytes:
+            room = max(0, memory.limit_bytes - memory.used_bytes)
+            self._seconds_to_full = (now - read_at) * room / growth
+        else:
+            # A leak grows once a step, and this sample may have come within the same one.
+            self._seconds_to_full = 2 * max(self._seconds_to_full, _SHORTEST_WAIT_SECONDS)
 
     def _pressure(self) -> Iterator[Reading]:
         """Yields the share of time in which some task of the host waited for each resource."""
@@ -128,26 +155,6 @@ class HostSampler(Sampler):
             if count is not None:
                 rises.append(self._counters.rise((directory, name), count))
         return sum(rises) if rises else None
-
-    def _disk_space(self) -> list[Reading]:
-        """Asks on another thread, so that a stalled mount does not end the other readings."""
-        if self._disk_thread and self._disk_thread.is_alive():
-            return []
-        readings: list[Reading] = []
-        self._disk_thread = BackgroundThread("disks", lambda: readings.extend(self._ask_disks()))
-        self._disk_thread.try_start()
-        self._disk_thread.join(_DISK_TIMEOUT_SECONDS)
-        return readings.copy()
-
-    def _ask_disks(self) -> Iterator[Reading]:
-        for directory in self._disks:
-            try:
-                space = os.statvfs(directory)
-            except OSError:
-                continue
-            if space.f_blocks:
-                yield Reading("disk_free_bytes", space.f_bavail * space.f_frsize, directory)
-                yield Reading("disk_size_bytes", space.f_blocks * space.f_frsize, directory)
 
 
 def _device_memory() -> Iterator[Reading]:

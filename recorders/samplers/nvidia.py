@@ -13,6 +13,7 @@ from recorders.errors import ConfigError
 from recorders.samplers.base import Reading, Sampler
 from recorders.samplers.frameworks import Device, devices_in_use
 from recorders.samplers.kernel_files import Counters
+from recorders.samplers.registry import register_sampler
 
 #: Bits of NVML's reasons for a lowered clock. Idling and a user's own setting are no faults.
 _THROTTLE_BITS = {
@@ -24,6 +25,7 @@ _THROTTLE_BITS = {
 _MAX_XIDS_A_SAMPLE = 256
 
 
+@register_sampler("nvidia")
 class NvidiaSampler(Sampler):
     """Reads throttling, memory errors, Xids, temperature, power and energy of this rank's GPUs.
 
@@ -39,6 +41,7 @@ class NvidiaSampler(Sampler):
             if not uuid.startswith("GPU-"):
                 raise ConfigError(f"{uuid!r} is no GPU's UUID. `nvidia-smi -L` lists them.")
         self._chosen = gpus
+        self._reads_all = False
         self._nvml: Any = None
         self._gpus: dict[str, _Gpu] = {}
         self._uuid_by_ordinal: dict[int | None, str | None] = {None: None}
@@ -49,6 +52,9 @@ class NvidiaSampler(Sampler):
                 self._gpus[uuid] = _Gpu(self._library(), uuid)
         for gpu in self._gpus.values():
             yield from gpu.read()
+
+    def prepare_for_doctor(self) -> None:
+        self._reads_all = True
 
     def close(self) -> None:
         for gpu in self._gpus.values():
@@ -68,13 +74,15 @@ class NvidiaSampler(Sampler):
     def _own_uuids(self) -> list[str]:
         if self._chosen:
             return list(self._chosen)
+        if self._reads_all:
+            return list(self._names_by_uuid())
         for device in devices_in_use():
             if device.cuda_ordinal not in self._uuid_by_ordinal:
                 self._uuid_by_ordinal[device.cuda_ordinal] = self._uuid_of(device)
         return [uuid for uuid in self._uuid_by_ordinal.values() if uuid]
 
-    def _uuid_of(self, device: Device) -> str | None:
-        """Returns the UUID of a CUDA device, or None if it cannot be told for certain."""
+    def _names_by_uuid(self) -> dict[str, str]:
+        """Returns the model of every GPU that can be opened, in NVML's order."""
         nvml = self._library()
         names: dict[str, str] = {}
         for index in range(nvml.nvmlDeviceGetCount()):
@@ -82,6 +90,11 @@ class NvidiaSampler(Sampler):
             with contextlib.suppress(nvml.NVMLError):
                 handle = nvml.nvmlDeviceGetHandleByIndex(index)
                 names[nvml.nvmlDeviceGetUUID(handle)] = nvml.nvmlDeviceGetName(handle)
+        return names
+
+    def _uuid_of(self, device: Device) -> str | None:
+        """Returns the UUID of a CUDA device, or None if it cannot be told for certain."""
+        names = self._names_by_uuid()
         if device.uuid:
             # A MIG instance has a UUID that is no whole GPU's.
             return device.uuid if device.uuid in names else None

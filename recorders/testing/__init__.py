@@ -1,4 +1,4 @@
-"""Tools for testing training code and recorders. Each is imported only when it is used."""
+"""Tools for testing training code, recorders and samplers. Each is imported when first used."""
 
 from __future__ import annotations
 
@@ -9,13 +9,20 @@ if TYPE_CHECKING:
     from recorders.testing.capturing import CapturingRecorder
     from recorders.testing.cloud_monitoring import CloudMonitoringEmulator
     from recorders.testing.conformance import RecorderConformance
+    from recorders.testing.sampler_conformance import SamplerConformance
 
-__all__ = ["CapturingRecorder", "CloudMonitoringEmulator", "RecorderConformance"]
+__all__ = [
+    "CapturingRecorder",
+    "CloudMonitoringEmulator",
+    "RecorderConformance",
+    "SamplerConformance",
+]
 
 _MODULES = {
     "CapturingRecorder": "capturing",
     "CloudMonitoringEmulator": "cloud_monitoring",  # Needs the extra `gcp`.
     "RecorderConformance": "conformance",  # Needs pytest.
+    "SamplerConformance": "sampler_conformance",  # Needs pytest.
 }
 
 

@@ -38,6 +38,10 @@ class Clue:
     blames_host: bool = False
     #: The same program on the same software will fail in the same way.
     is_permanent: bool = False
+    #: The attempt in which the fault was seen, if the clue tells. It need not be the detector's.
+    culprit: RankAttempt | None = None
+    #: The UUID of the GPU that is at fault.
+    gpu: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

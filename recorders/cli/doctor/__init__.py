@@ -23,6 +23,7 @@ from recorders.config.schema import Config, check_run_name
 from recorders.config.secrets import is_secret, mask
 from recorders.errors import RecordersError
 from recorders.job.identity import identify
+from recorders.samplers.registry import selected_samplers
 
 
 @click.command("doctor")
@@ -53,7 +54,7 @@ def command(
     role: str | None,
     timeout: float,
 ) -> None:
-    """Show the effective config and identity, and try each selected recorder once.
+    """Show the effective config and identity, and try each selected recorder and sampler.
 
     The config comes from CONFIG_FILE, RECORDERS_* variables and these options. Recorders get a
     made-up run named doctor-ID, so no real run's series is touched. The exit status is 1 if a
@@ -83,7 +84,7 @@ def command(
                 detail = str(error) if ours else f"{type(error).__name__}: {error}"
                 verdict = Text("FAILED", "bold red")
                 failed = True
-            detail = printable(mask(detail, config.recorder_spec))
+            detail = printable(mask(mask(detail, config.recorder_spec), config.sampler_spec))
             console.print(Text.assemble("  ", verdict, f"  {name}: ", detail), soft_wrap=True)
     if not config.recorder_type:
         console.print("No recorder_type is set, so a job writes only its journal.")
@@ -92,9 +93,11 @@ def command(
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    settings = asdict(replace(config, recorder_spec={}))
+    settings = asdict(replace(config, recorder_spec={}, sampler_spec={}))
     settings |= settings.pop("limits") | settings.pop("rates")
     settings["recorder_spec"] = _masked(config.recorder_spec)
+    settings["sampler_type"] = selected_samplers(config) or "none"
+    settings["sampler_spec"] = _masked(config.sampler_spec)
     settings["dir"] = re.sub(r"(?<=://).*@", "***@", config.dir)
     settings["metadata"] = dict(config.metadata)
     return settings

@@ -19,6 +19,9 @@ from recorders.errors import ConfigError, RecordersError
 from recorders.job.model import Job
 from recorders.journal.stores.locations import local_path
 from recorders.registry import create_recorders, importing_sdk
+from recorders.samplers.base import Sampler
+from recorders.samplers.registry import create_samplers
+from recorders.samplers.trial import start_sampler_trial
 from recorders.summary import Finding
 from recorders.testing.sample_updates import sample_updates, start_trial
 
@@ -38,6 +41,7 @@ def start_checks(
     else:
         yield "dir", start_with_deadline(partial(_check_store, config.dir), seconds)
     yield "ring_dir", start_with_deadline(partial(_check_ring_dir, config), seconds)
+    yield from _start_sampler_checks(config, job, seconds)
     try:
         recorders = create_recorders(config)
         spec = dict(config.recorder_spec)
@@ -58,6 +62,27 @@ def start_checks(
             yield name, start_with_deadline(partial(_check_sdk, name, module), seconds)
         else:
             yield name, _try_recorder(recorder, trial, scratch, seconds)
+
+
+def _start_sampler_checks(config: Config, job: Job, seconds: float) -> Iterator[tuple[str, Result]]:
+    try:
+        samplers = create_samplers(config, replace(job, local_rank=0))
+    except ConfigError as error:
+        yield "sampler_type", partial(_raise, error)
+        return
+    for name, sampler in samplers.items():
+        yield f"sampler {name}", _try_sampler(sampler, seconds)
+
+
+def _try_sampler(sampler: Sampler, seconds: float) -> Result:
+    sampler.prepare_for_doctor()
+    wait = start_sampler_trial(sampler, 2, seconds)
+
+    def result() -> str:
+        names = list(dict.fromkeys(reading.name for reading in wait()[-1]))
+        return f"read {', '.join(names)}" if names else "it ran, and had nothing to read here"
+
+    return result
 
 
 def _check_sdk(name: str, module: str) -> str:
