@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-GROUPS = ("calls", "startup", "memory", "loop", "reading")
+GROUPS = ("calls", "startup", "memory", "loop", "reading", "samplers")
 
 
 def main() -> int:

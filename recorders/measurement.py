@@ -30,12 +30,14 @@ from recorders.job.model import Job
 from recorders.journal import host
 from recorders.journal.stores.locations import run_location
 from recorders.registry import create_recorders
+from recorders.samplers.registry import create_samplers
 from recorders.summary import Summary
 
 if TYPE_CHECKING:
     from absl.flags import FlagValues
 
     from recorders.base import Recorder
+    from recorders.samplers.base import Sampler
 
 __all__ = [
     "BackgroundThread",
@@ -65,14 +67,20 @@ _latest: weakref.ref[Measurement] | None = None
 class Measurement:
     """A running measurement. As a context manager it records the job's start, end and outcome."""
 
-    def __init__(self, config: Config, job: Job, recorders: Mapping[str, Recorder]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        job: Job,
+        recorders: Mapping[str, Recorder],
+        samplers: Mapping[str, Sampler] | None = None,
+    ) -> None:
         self.config = config
         self.job = job
         #: `DIR/RUN`, as `recorders report` takes it.
         self.run_dir = run_location(config.dir, job.run)
         self._is_over = False
         self._has_stopped = False
-        pipeline = Pipeline(config, job, self.run_dir, recorders)
+        pipeline = Pipeline(config, job, self.run_dir, recorders, samplers or {})
         #: None once all that is left is the final summary.
         self._pipeline: Pipeline | None = pipeline
         self._final_summary = blank_summary(job)
@@ -208,11 +216,12 @@ def initialize(config: Any = None, /, **keys: Any) -> Measurement:
         config = keys.pop("config")
     settings, job = _configure(config, keys)
     recorders = create_recorders(settings)
+    samplers = create_samplers(settings, job)
     shutdown()
     is_first = _latest is None
     if _latest and (previous := _latest()):
         previous._keep_only_summary()
-    measurement = Measurement(settings, job, recorders)
+    measurement = Measurement(settings, job, recorders, samplers)
     assert measurement._pipeline
     _current = measurement
     _latest = weakref.ref(measurement)

@@ -73,6 +73,14 @@ def _findings_by_cause(summary: Summary) -> _Readings:
     ]
 
 
+def _readings(summary: Summary) -> _Readings:
+    return [
+        ({"name": name, "device": device} if device else {"name": name}, value)
+        for name, by_device in summary.readings.items()
+        for device, value in by_device.items()
+    ]
+
+
 def _throughput(name: str, unit: str, meaning: str) -> Metric:
     return Metric(name, unit, "run", meaning, lambda s: s.throughput.get(name))
 
@@ -193,6 +201,14 @@ CATALOGUE = (
         ("name",),
     ),
     Metric(
+        "reading",
+        "{value}",
+        "process",
+        "The latest of each of the samplers' readings. Its name has its unit.",
+        _readings,
+        ("name", "device"),
+    ),
+    Metric(
         "problems",
         "{problem}",
         "process",
@@ -201,6 +217,10 @@ CATALOGUE = (
         ("name",),
     ),
 )
+
+#: The labels that a job's metadata may not take. Jobs had `device` there before any metric did, so
+#: it gives way only on a reading that has a device.
+RESERVED_LABELS = frozenset(key for metric in CATALOGUE for key in metric.labels) - {"device"}
 
 #: The one histogram. `StepHistogram` reads its counts.
 STEP_SECONDS = Metric(

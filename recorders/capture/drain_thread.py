@@ -120,6 +120,8 @@ class DrainThread(BackgroundThread):
         if is_drained and parts.watchdog.check(max(now_ns, timeline.state.last)):
             parts.drain.drain()
             parts.recorders.make_due()
+            parts.samplers.sample_now()
+        parts.samplers.check(timeline.state.next, has_failed=parts.has_failed)
         self._export()
         self._log_counters()
         for _ in range(flush_count):

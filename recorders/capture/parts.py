@@ -15,6 +15,7 @@ from recorders.capture.log_thread import LogThread
 from recorders.capture.process_files import ProcessFiles
 from recorders.capture.recorder_threads import RecorderThreads
 from recorders.capture.ring_writer import RingWriter
+from recorders.capture.sampler_threads import SamplerThreads
 from recorders.capture.stack_dumps import StackFile
 from recorders.capture.watchdog import Watchdog
 from recorders.config.schema import Config
@@ -39,8 +40,15 @@ class Parts:
     journal: JournalThread
     history: HistoryThread
     recorders: RecorderThreads
+    samplers: SamplerThreads
     clock: ClockThread
     log: LogThread
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the latest attempt has ended badly, by the records drained so far."""
+        attempts = self.drain.timeline.state.attempts
+        return bool(attempts and attempts[-1].verdict)
 
     def shutdown_deadline(self) -> float:
         """Returns the `time.monotonic()` by which a shutdown or a flush that begins now ends."""

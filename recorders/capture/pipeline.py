@@ -24,6 +24,7 @@ from recorders.capture.parts import Parts
 from recorders.capture.process_files import ProcessFiles
 from recorders.capture.recorder_threads import RecorderThreads
 from recorders.capture.ring_writer import RingWriter
+from recorders.capture.sampler_threads import SamplerThreads
 from recorders.capture.stack_dumps import StackFile
 from recorders.capture.stall_log import StallLog
 from recorders.capture.watchdog import Watchdog, gil_limits
@@ -34,6 +35,7 @@ from recorders.journal import file_names, host
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
 from recorders.journal.stores.locations import is_url
+from recorders.samplers.base import Sampler
 from recorders.summary import Summary
 
 #: How long to wait for the run's directory before leaving it to the background.
@@ -47,9 +49,14 @@ class Pipeline:
     """Everything that runs behind one measurement."""
 
     def __init__(
-        self, config: Config, job: Job, run_dir: str, recorders: Mapping[str, Recorder]
+        self,
+        config: Config,
+        job: Job,
+        run_dir: str,
+        recorders: Mapping[str, Recorder],
+        samplers: Mapping[str, Sampler],
     ) -> None:
-        self.parts = _build_parts(config, job, run_dir, recorders)
+        self.parts = _build_parts(config, job, run_dir, recorders, samplers)
         self.writer = self.parts.writer
         self._drain_thread = DrainThread(self.parts)
         if recorders:
@@ -120,9 +127,10 @@ class Pipeline:
         # Without the clock thread, nothing would be sure to reset the timer.
         if parts.clock.ident is None or not parts.stacks.start_timer():
             refused.append("recorders-gil-timer")
-        # Last, because it computes, and would make the waits above compete for the interpreter.
+        # Late, because it computes, and would make the waits above compete for the interpreter.
         if not parts.history.try_start():
             refused.append(parts.history.name)
+        refused += [thread.name for thread in parts.samplers.threads if not thread.try_start()]
         if refused:
             message = (
                 f"The process may start no more threads, so it runs without {', '.join(refused)}. "
@@ -133,7 +141,11 @@ class Pipeline:
 
 
 def _build_parts(
-    config: Config, job: Job, run_dir: str, recorders: Mapping[str, Recorder]
+    config: Config,
+    job: Job,
+    run_dir: str,
+    recorders: Mapping[str, Recorder],
+    samplers: Mapping[str, Sampler],
 ) -> Parts:
     log = LogThread()
     wakeup = Wakeup()
@@ -177,6 +189,7 @@ def _build_parts(
         journal=journal,
         history=history,
         recorders=recorder_threads,
+        samplers=SamplerThreads(samplers, config, writer, log.warning),
         clock=clock,
         log=log,
     )

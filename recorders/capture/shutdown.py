@@ -13,12 +13,14 @@ from recorders.summary import Summary
 
 #: The shares of the remaining time that may go on each wait.
 _TENSORS_SHARE = 0.2
+_SAMPLERS_SHARE = 0.1
 _HISTORY_SHARE = 0.3
 _JOURNAL_SHARE = 0.9
 #: The recorders must be done this long before the deadline, or a tenth of the time if that is
 #: less, so that the journal can still get their last failures.
 _RECORDER_MARGIN_SECONDS = 0.3
 _JOURNAL_MARGIN_SECONDS = 0.25
+_SAMPLERS_WAIT_SECONDS = 0.5
 _LOG_WAIT_SECONDS = 1.0
 _IDLE_THREAD_WAIT_SECONDS = 0.1
 
@@ -72,6 +74,8 @@ def finish(
     drain.reader.is_hurried = True
     # First, so that the job has ended even if the process is killed during the waits below.
     guarded(end_job)
+    samplers_seconds = min(_SAMPLERS_WAIT_SECONDS, seconds_left(_SAMPLERS_SHARE))
+    parts.samplers.stop(samplers_seconds, has_failed=parts.has_failed)
     if os.environ.get(torchrun_error_file.ERROR_FILE_VARIABLE):
         guarded(summarize_failure)
         for summary in failed:

@@ -202,9 +202,12 @@ def _check_keys(
 
 def _read(key: str, value: Any) -> Any:
     """Converts and checks one key's value. Lists stay lists, for overlays to append to."""
-    value = convert(value, key_types()[key], key, show=True)
+    # As an optional value, "none" would mean the default samplers.
+    value = convert(
+        value, key_types()["recorder_type" if key == "sampler_type" else key], key, show=True
+    )
     check_bounds(value, key)
-    if key in ("recorder_type", "sampler_type") and value is not None:
+    if key in ("recorder_type", "sampler_type"):
         names = (name.strip() for item in value for name in item.split(","))
         return [name for name in names if name.lower() not in ("", "none", "null")]
     if key == "metadata":

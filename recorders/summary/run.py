@@ -208,6 +208,10 @@ class Summary:
             return self.goodput
         return max(0.0, self.goodput - self.slow_step_seconds / self.elapsed_seconds)
 
+    #: What the samplers last read in the latest process, by name and then by device. The device is
+    #: "" where a reading has none.
+    readings: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
     def largest_losses(self) -> list[tuple[str, float]]:
         """Return the categories of badput that took any time, with their seconds, largest first."""
         losses = [item for item in self.seconds.items() if item[0] != "productive" and item[1] > 0]

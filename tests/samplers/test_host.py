@@ -143,7 +143,7 @@ def test_a_stalled_mount_does_not_end_the_other_readings(make, monkeypatch):
         raise OSError
 
     monkeypatch.setattr(os, "statvfs", stalled)
-    monkeypatch.setattr("recorders.samplers.host._DISK_TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr("recorders.samplers.disks._TIMEOUT_SECONDS", 0.01)
     sampler = make(disks=(".",))
     try:
         assert all("memory_used_bytes" in read(sampler) for _ in range(3))

@@ -83,6 +83,7 @@ def summarize(
         step_time=histogram.step_times(processes.steps, processes.recent_step_ns),
         process_step_time=latest.timeline.step_times(),
         values=processes.values,
+        readings=latest.timeline.readings.latest(),
         section_seconds=in_seconds(dict(sorted(processes.section_ns.items()))),
         background_seconds=in_seconds(dict(sorted(processes.background_ns.items()))),
         phase_counts=dict(sorted(processes.phase_counts.items())),

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from recorders import _encoding
 from recorders._encoding import NO_STEP, RECORD, Batch
-from recorders.analysis.timeline import losses
+from recorders.analysis.timeline import losses, readings
 from recorders.analysis.timeline.rollup import AMOUNT, Note, Part
 from recorders.analysis.timeline.span_tracker import MAX_DEPTH, SpanTracker
 from recorders.analysis.timeline.state import SAVE, CapacityChange, Span, SpanStats
@@ -53,6 +53,8 @@ class RecordDispatcher:
         self.amount_parts: dict[str, Part] = {}
         #: For the timeline to take: the first step about which more came after it had finished.
         self.revised_row: int | None = None
+        #: The samplers' readings, until the timeline takes them.
+        self.reading_notes: list[Note] = []
         #: By tag: the handler, and the label and thread to give it.
         self._routes: dict[int, tuple[_Handler, Any, int]] = {}
         self._details: Mapping[int, Mapping[str, Any]] = {}
@@ -263,7 +265,10 @@ class RecordDispatcher:
         """Read an event that has details."""
         state = self.state
         state.alive = max(state.alive, mono_ns)
-        if event is Event.HEARTBEAT:
+        if event is Event.HEARTBEAT and readings.READINGS in details:
+            self.reading_notes.append(readings.to_note(mono_ns, self.tracker.rows(), details))
+            readings.update_status(state.status, details)
+        elif event is Event.HEARTBEAT:
             state.status.update(details)
         elif event is Event.WARNING:
             self._note_warning(details.get("message"))

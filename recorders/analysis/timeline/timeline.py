@@ -15,6 +15,7 @@ from recorders.analysis.timeline import histogram, recurring, stall_archive, sta
 from recorders.analysis.timeline.dispatch import RecordDispatcher
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.pace import Pace, PaceSampler
+from recorders.analysis.timeline.readings import Readings, is_readings_note
 from recorders.analysis.timeline.replay import interpolated, replayed, replayed_time
 from recorders.analysis.timeline.rollup import AMOUNT, SECTION, Note, Part, Replay, Rollup
 from recorders.analysis.timeline.span_tracker import SpanTracker
@@ -84,6 +85,8 @@ class Timeline:
         self.liveness = Liveness()
         self.seen = 0
         self.stall_archive = stall_archive.StallArchive(keep_each=not bounded)
+        #: What its samplers have read.
+        self.readings = Readings()
         #: For the ledger, which keeps here what it need not work out again for the next summary.
         self.ledger_cache: Any = None
         self._columns = StepColumns(keep_parts=not bounded)
@@ -100,7 +103,7 @@ class Timeline:
         self._rolled_state = snapshot(self.state)
         self._rolled_reached = (0, 0)
         self._rolled_ns = 0
-        #: Since the last rollup: the batches, and the stalls that were archived.
+        #: Since the last rollup: the batches, and the notes of archived stalls and readings.
         self._pending: list[Batch] = []
         self._archive_notes: list[Note] = []
         self._totals_by_time: dict[int, Totals] = {}
@@ -163,6 +166,10 @@ class Timeline:
             for stall in stalls:
                 self.stall_archive.add(attempt, stall)
         self._tracker.settled.clear()
+        for note in self.meter.reading_notes:
+            self._archive_notes.append(note)
+            self.readings.add(note)
+        self.meter.reading_notes.clear()
         if self.meter.revised_row is not None:
             self._pace.revise(self.meter.revised_row)
             self.meter.revised_row = None
@@ -243,6 +250,8 @@ class Timeline:
         for attempt, stall in archived:
             self.stall_archive.add(attempt, stall)
         for rollup, replay in rollups:
+            for note in filter(is_readings_note, rollup.notes):
+                self.readings.add(note)
             self._add(rollup, None if self.bounded else replay)
             if self.bounded:
                 self._forget(_KEPT_RECORDS)
@@ -274,7 +283,11 @@ class Timeline:
         self._columns.add(rollup._replace(parts=spans))
         if self.job.leader:
             self._pace.add(len(rollup.owns), rollup.parts)
-        self._notes += [note for note in rollup.notes if not stall_archive.is_archive_note(note)]
+        self._notes += [
+            note
+            for note in rollup.notes
+            if not stall_archive.is_archive_note(note) and not is_readings_note(note)
+        ]
         del self._notes[_KEPT_NOTES // 2 : -_KEPT_NOTES // 2]
         self._totals.append(rollup.mark)
         self._replays.append(replay)

@@ -11,7 +11,7 @@ from recorders.backends.cloud_monitoring.limits import MAX_LABELS, WORKLOAD, WOR
 from recorders.backends.labels import LabelNamer, label_value
 from recorders.base import Update
 from recorders.job.model import DEFAULT_ROLE, Job
-from recorders.metrics import CATALOGUE, STEP_SECONDS, Labels, Sample, StepHistogram
+from recorders.metrics import RESERVED_LABELS, STEP_SECONDS, Labels, Sample, StepHistogram
 from recorders.summary import CUSTOM, StepTimes, categories
 
 WORKLOAD_PREFIX = "compute.googleapis.com/workload/"
@@ -21,9 +21,7 @@ CUSTOM_PREFIX = "custom.googleapis.com/recorders/"
 #: Google's workload resources need a zone that exists, even for a job that runs in none.
 FALLBACK_ZONE = "us-central1-a"
 #: The labels that tell custom series apart, whatever their resource.
-OWN_LABELS = frozenset(
-    {"run", "role", "rank", "replica_id", *(key for metric in CATALOGUE for key in metric.labels)}
-)
+OWN_LABELS = frozenset({"run", "role", "rank", "replica_id", *RESERVED_LABELS})
 #: A metric keeps every label key that any job ever gave it, so one job takes only a share.
 MAX_EXTRA_LABELS = MAX_LABELS * 2 // 3
 

@@ -46,7 +46,7 @@ _MAX_LABELS = 20
 _VALUE_BYTES = 256
 # Prometheus sets `job` and `instance`, and the last two have a meaning in its queries.
 _RESERVED = {"run", "role", "rank", "host", "job", "instance", "le", "quantile"}.union(
-    *(metric.labels for metric in metrics.CATALOGUE)
+    metrics.RESERVED_LABELS
 )
 
 

@@ -13,6 +13,7 @@ from recorders.report import content
 from recorders.report.html import charts
 from recorders.report.html.document import render_template
 from recorders.report.html.finding_cards import finding_cards
+from recorders.report.html.reading_charts import rank_readings
 from recorders.report.html.series import Series, read_series
 from recorders.report.lead import find_lead
 from recorders.runs.run import Run
@@ -91,6 +92,7 @@ def render(
         incidents=_marked_incidents(summary),
         incident_parts=content.INCIDENT_PARTS,
         cards=finding_cards(summary, _MAX_FINDINGS),
+        readings=rank_readings(run, summary),
         heat_chart=heat and charts.heat(heat, summary.start or 0.0, summary.end or 0.0),
     )
 
