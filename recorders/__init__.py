@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from recorders.job.slurm.describe import describe
     from recorders.registry import register_recorder
     from recorders.runs.run import read_entries, summarize
+    from recorders.runs.verdict import Verdict, verdict
     from recorders.samplers.registry import register_sampler
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "StepTimes",
     "Summary",
     "Update",
+    "Verdict",
     "Window",
     "describe",
     "measurement",
@@ -47,6 +49,7 @@ __all__ = [
     "register_recorder",
     "register_sampler",
     "summarize",
+    "verdict",
 ]
 
 # A trainer, a plugin and a notebook each need a different part, so each is imported when used.
@@ -54,11 +57,13 @@ _HOMES = {
     "DeliveryError": "recorders.backends.retry",
     "Message": "recorders.backends.retry",
     "Retrier": "recorders.backends.retry",
+    "Verdict": "recorders.runs.verdict",
     "describe": "recorders.job.slurm.describe",
     "read_entries": "recorders.runs.run",
     "register_recorder": "recorders.registry",
     "register_sampler": "recorders.samplers.registry",
     "summarize": "recorders.runs.run",
+    "verdict": "recorders.runs.verdict",
 }
 
 _moved.install()
