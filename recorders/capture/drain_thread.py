@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from recorders._threads import BackgroundThread
 from recorders.analysis import counters
+from recorders.capture.collectives_thread import CollectivesThread
 from recorders.capture.parts import Parts
 from recorders.capture.shutdown import finish
 from recorders.capture.stall_log import ABORT_STATUS
@@ -26,6 +27,7 @@ _HEARTBEAT_SHARE = 0.9
 _HISTORY_WAIT_SECONDS = 2.0
 _JOB_WAIT_DRAINS = 10
 _FLUSH_POLL_SECONDS = 0.005
+_COLLECTIVES_WAIT_SECONDS = 0.1
 #: Counters that are worth a line in the training output, once each.
 _LOGGED_COUNTERS = ("lost_events", "dropped_names", "dropped_values", "bad_events", "step_resets")
 
@@ -43,6 +45,7 @@ class DrainThread(BackgroundThread):
     def __init__(self, parts: Parts) -> None:
         super().__init__("drain")
         self._parts = parts
+        self._collectives = CollectivesThread(parts.writer, parts.config.limits.stall_after_seconds)
         self._started_at = time.monotonic()
         self._heartbeat_at = self._started_at
         self._logged_counters: set[str] = set()
@@ -76,8 +79,13 @@ class DrainThread(BackgroundThread):
         if parts.watchdog.should_abort:
             self.stop(parts.shutdown_deadline())
         assert self._stop_request
+        self._collectives.stop()
         try:
             finish(parts, *self._stop_request, self._guarded, self._log_counters)
+            _, deadline = self._stop_request
+            self._collectives.join_until(
+                min(deadline, time.monotonic() + _COLLECTIVES_WAIT_SECONDS)
+            )
         finally:
             if parts.watchdog.should_abort:
                 os._exit(ABORT_STATUS)
@@ -117,6 +125,7 @@ class DrainThread(BackgroundThread):
         is_drained = parts.drain.drain(self._export)
         parts.stacks.arm_timer(timeline.open_attempt is not None or not timeline.state.attempts)
         parts.stacks.reset_timer()
+        self._collectives.observe(timeline, max(now_ns, timeline.state.last))
         if is_drained and parts.watchdog.check(max(now_ns, timeline.state.last)):
             parts.drain.drain()
             parts.recorders.make_due()
