@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from recorders._text import duration, printable
+from recorders.analysis.diagnosis.hangs.snapshots import SNAPSHOT
 from recorders.analysis.diagnosis.phrases import ABORTED, place
 from recorders.analysis.timeline import stall_rule
 from recorders.analysis.timeline.state import LearnedWork
@@ -53,8 +54,18 @@ class StallLog:
         self._is_logged = False
         self._has_ever_logged = False
 
-    def record_stall(self, phase: str, step: int | None, stall_ns: int, thread: int | None) -> None:
-        """Writes a `STALL`, with the stacks if `thread`, the training thread, is still in it."""
+    def record_stall(
+        self,
+        phase: str,
+        step: int | None,
+        stall_ns: int,
+        thread: int | None,
+        collectives: object = None,
+    ) -> None:
+        """Writes a `STALL`, with the stacks if `thread`, the training thread, is still in it.
+
+        `collectives` is the stored snapshot of them. It is kept whenever all stacks are.
+        """
         details: dict[str, object] = {"phase": phase, "step": step, "seconds": stall_ns / 1e9}
         self._has_stacks = thread is not None
         self._is_logged = False
@@ -62,6 +73,8 @@ class StallLog:
             is_whole = self._stacks_throttle.passes()
             max_bytes = MAX_STACKS_BYTES if is_whole else _SHORT_STACKS_BYTES
             details["stacks"] = all_stacks(thread, max_bytes)
+            if is_whole and collectives:
+                details[SNAPSHOT] = collectives
         self._writer.note(Event.STALL, details)
 
     def warn(self, phase: str, step: int | None, stall_ns: int) -> None:

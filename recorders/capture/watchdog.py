@@ -14,6 +14,7 @@ from recorders.analysis.timeline.state import AttemptState, StallCandidate
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.capture import exceptions, process_info
 from recorders.capture.clock_thread import ClockThread
+from recorders.capture.collectives_thread import current_snapshot
 from recorders.capture.exception_details import origin
 from recorders.capture.exit_hooks import EARLIER_MARK
 from recorders.capture.ring_writer import RingWriter
@@ -141,7 +142,8 @@ class Watchdog:
             self._is_confirmed = False
             self._code_position = []
             thread = self._training_thread().ident
-            self._log.record_stall(position.phase, position.step, stall.own, thread)
+            collectives = current_snapshot(self._timeline)
+            self._log.record_stall(position.phase, position.step, stall.own, thread, collectives)
         if not self._is_confirmed and not self._may_wait_for_leader(position.phase, stall):
             self._is_confirmed = True
             self._log.warn(position.phase, position.step, stall.own)
