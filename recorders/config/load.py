@@ -213,21 +213,21 @@ def _read(key: str, value: Any) -> Any:
     if key == "metadata":
         return _json_value(value, key)
     if key == "stall_limits":
-        for name, seconds in value.items():
-            check_number(f"{key}.{printable(name)}", seconds)
-    elif key in ("dir", "ring_dir"):
+        return {
+            name: check_number(f"{key}.{printable(name)}", seconds)
+            for name, seconds in value.items()
+        }
+    if key in ("dir", "ring_dir"):
         if not value or "\0" in value:
             raise ConfigError(f"{key} is empty or has a NUL in it. Give a directory.")
         return os.path.expanduser(value)
-    elif key == "root_cause_rules":
+    if key == "root_cause_rules":
         _check_root_cause_rules(value)
     elif key == "run" and value is not None:
         check_run_name(value)
     items = value if isinstance(value, tuple) else (value,)
-    for number in items:
-        if type(number) in (int, float):
-            check_number(key, number)
-    return list(value) if isinstance(value, tuple) else value
+    used = [check_number(key, item) if type(item) in (int, float) else item for item in items]
+    return used if isinstance(value, tuple) else used[0]
 
 
 def _check_root_cause_rules(rules: Mapping[str, str]) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 
 from recorders.errors import ConfigError
 
@@ -16,6 +17,13 @@ class Range:
     least: float = 0.0
     #: Beyond the default, products such as seconds in nanoseconds could overflow.
     most: float = 1e100
+    #: A number beyond these can only mean "as little as possible" or "as much", and is moved here.
+    least_used: float = 0.0
+    most_used: float = math.inf
+
+    def nearest_used(self, number: float) -> float:
+        """Returns what stands for a number that has passed `check`."""
+        return min(max(number, self.least_used), self.most_used)
 
     def check(self, key: str, number: float) -> None:
         """Raises `ConfigError` unless the number is in the range."""
@@ -33,3 +41,8 @@ class Range:
 
 POSITIVE = Range()
 ZERO_OR_MORE = Range(allows_zero=True)
+#: People write the largest float for "never".
+SECONDS = Range(most=sys.float_info.max, most_used=POSITIVE.most)
+SECONDS_OR_ZERO = replace(SECONDS, allows_zero=True)
+#: A shorter interval would keep one of our threads, and so the GIL, busy all the time.
+INTERVAL = replace(SECONDS, least_used=0.0001)

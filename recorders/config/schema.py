@@ -8,13 +8,18 @@ from typing import Any
 
 from recorders._text import printable
 from recorders.analysis.timeline.settings import Rates, StallLimits
-from recorders.config.ranges import POSITIVE, ZERO_OR_MORE, Range
+from recorders.config.ranges import (
+    INTERVAL,
+    POSITIVE,
+    SECONDS,
+    SECONDS_OR_ZERO,
+    ZERO_OR_MORE,
+    Range,
+)
 from recorders.errors import ConfigError
 
 #: A journal's header holds no larger rank.
 _MAX_RANKS = 2**31 - 1
-#: A shorter interval would keep one of our threads, and so the GIL, busy all the time.
-_INTERVAL = Range(least=0.0001)
 
 
 def _number(default: Any, accepted: Range) -> Any:
@@ -39,27 +44,27 @@ class Config:
     #: The job's roles. Rank 0 of the first is the leader. Empty if not known.
     role_order: tuple[str, ...] = ()
     #: None leaves it to each recorder.
-    interval_seconds: float | None = _number(None, _INTERVAL)
-    shutdown_seconds: float = _number(10.0, ZERO_OR_MORE)
+    interval_seconds: float | None = _number(None, INTERVAL)
+    shutdown_seconds: float = _number(10.0, SECONDS_OR_ZERO)
     limits: StallLimits = field(default_factory=StallLimits)
     rates: Rates = field(default_factory=Rates)
     #: The lengths of the rolling windows. Google's dashboard shows the last three.
     window_seconds: tuple[int, ...] = (3600, 86400, 259200, 432000)
     #: End the process once it has been stalled this long, so that the scheduler restarts it.
-    abort_after_seconds: float | None = _number(None, ZERO_OR_MORE)
+    abort_after_seconds: float | None = _number(None, SECONDS_OR_ZERO)
     #: Record SIGTERM, then do what the process would have done.
     handle_sigterm: bool = False
     #: Save fatal signals' stacks even if faulthandler already writes them elsewhere.
     take_faulthandler: bool = False
     #: The time between drains of the ring, and between syncs of the journal.
-    drain_seconds: float = _number(1.0, _INTERVAL)
+    drain_seconds: float = _number(1.0, INTERVAL)
     #: How many events the ring holds; rounded up to a power of two. Each takes 32 bytes.
-    ring_events: int = _number(131072, Range(most=2**26))
+    ring_events: int = _number(131072, Range(most=2**32, most_used=2**26))
     ring_dir: str = "/dev/shm"
     #: Write the journal as immutable segments. None: only when `dir` is a URL.
     segments: bool | None = None
     #: The time between uploads of segments.
-    upload_seconds: float = _number(60.0, _INTERVAL)
+    upload_seconds: float = _number(60.0, INTERVAL)
     #: Maps a phrase in an error's message to the root cause that it means.
     root_cause_rules: Mapping[str, str] = field(default_factory=dict)
     #: None selects `host`, and `nvidia` where it can work.
@@ -72,16 +77,24 @@ class Config:
 
 _RANGES: Mapping[str, Range] = {
     **{key.name: key.metadata["range"] for key in fields(Config) if key.metadata},
-    # The fields of `rates`, which the analysis declares.
+    # The fields of `limits` and `rates`, which the analysis declares.
+    "stall_after_seconds": SECONDS,
+    "stall_limits": SECONDS,
     "accelerators_per_rank": ZERO_OR_MORE,
     "price_per_hour": ZERO_OR_MORE,
     "price_per_accelerator_hour": ZERO_OR_MORE,
 }
 
 
-def check_number(key: str, number: float) -> None:
-    """Raises `ConfigError` unless the key accepts the number. Flags and `summarize` use it too."""
-    _RANGES.get(key, POSITIVE).check(key, number)
+def check_number(key: str, number: float) -> float:
+    """Returns the number to use for a key, or for `key.entry`. Flags and `summarize` use it too.
+
+    Raises:
+        ConfigError: The key does not accept the number.
+    """
+    accepted = _RANGES.get(key.partition(".")[0], POSITIVE)
+    accepted.check(key, number)
+    return accepted.nearest_used(number)
 
 
 def check_run_name(name: str) -> None:

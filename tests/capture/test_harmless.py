@@ -299,8 +299,8 @@ def test_a_huge_setting_leaves_the_journal_working(key):
     "keys",
     [
         {"ring_events": 2**40},
-        {"drain_seconds": 1e-9},
-        {"stall_after_seconds": 1e300},
+        {"drain_seconds": 0},
+        {"stall_after_seconds": float("inf")},
         {"world_size": 2**40},
         {"root_cause_rules": {"": "data"}},
         {"root_cause_rules": {"quota": "storge"}},
@@ -309,6 +309,25 @@ def test_a_huge_setting_leaves_the_journal_working(key):
 def test_a_setting_that_cannot_work_is_refused(keys):
     with pytest.raises(ConfigError, match=next(iter(keys))):
         start(**keys)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"drain_seconds": 1e-9},
+        {"interval_seconds": 1e-9},
+        {"upload_seconds": 1e-9, "segments": True},
+        {"interval_seconds": sys.float_info.max},
+        {"stall_after_seconds": 1e300},
+        {"stall_limits": {"step": sys.float_info.max}},
+        {"abort_after_seconds": sys.float_info.max},
+        {"shutdown_seconds": sys.float_info.max},
+    ],
+)
+def test_a_setting_that_means_always_or_never_works(keys):
+    with start(recorder_type="capture", **keys):
+        train(range(3))
+    assert (summary().last_step, summary().outcome, summary().counters) == (2, "completed", {})
 
 
 def test_many_stalls_keep_the_log_and_the_stored_stacks_small(caplog):
