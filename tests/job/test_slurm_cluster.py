@@ -288,3 +288,66 @@ print(get_runner().run(instrument(AppDef("ppo", roles, metadata={metadata!r})), 
         expected = {**metadata, "part": process.role, "job": job}
         assert {key: process.metadata[key] for key in expected} == expected
         assert process.leader == (process.role == "learner")
+
+
+ECC_ON_N2 = """
+import os, runpy, torch
+
+step = torch.optim.SGD.step
+
+def faulty(self):
+    self.steps = getattr(self, "steps", 0) + 1
+    if os.uname().nodename == "n2" and self.steps == 150:
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    step(self)
+
+torch.optim.SGD.step = faulty
+runpy.run_path("train.py")
+"""
+BUG = """
+import os, pathlib, time
+from recorders import Event, measurement
+
+with measurement.initialize() as current:
+    for step in range(5):
+        measurement.record(Event.START_STEP, step)
+    up = pathlib.Path("up-" + os.environ["SLURM_JOB_ID"])
+    if current.job.rank == 0:
+        up.touch()
+        time.sleep(600)
+    while not up.exists():
+        time.sleep(0.05)
+    {}["label"]
+"""
+
+
+def run_recipe(slurm, *command):
+    """Returns each job's nodes and state, the run's directory and the logs, once all have ended."""
+    shutil.copytree(ROOT / "examples/slurm", ".", dirs_exist_ok=True)
+    first = slurm.submit("-w", "n[1-2]", "restart.sbatch", *command)
+    eventually(lambda: not slurm("squeue", "-h"), 600)
+    rows = slurm("squeue", "-h", "-t", "all", "-S", "i", "-o", "%i %N %T").splitlines()
+    jobs = [tuple(row.split()[1:]) for row in rows if int(row.split()[0]) >= int(first)]
+    logs = "".join(path.read_text() for path in Path().glob("slurm-*.out"))
+    return jobs, f"runs/train-{first}", logs
+
+
+def test_the_recipe_excludes_a_node_with_ecc_errors_and_the_job_finishes_elsewhere(slurm):
+    pytest.importorskip("torch")
+    Path("faulty.py").write_text(ECC_ON_N2)
+    jobs, run_dir, logs = run_recipe(slurm, "torchrun", "faulty.py", "--steps=200")
+    assert jobs == [("n[1-2]", "FAILED"), ("n[1,3]", "COMPLETED")], logs
+    assert "Exclude: n2" in logs
+    summary = json.loads(slurm("recorders", "report", run_dir, "--json"))
+    steps = [(attempt["first_step"], attempt["outcome"]) for attempt in summary["attempts"]]
+    assert steps == [(0, "failed"), (100, "completed")]
+    assert [(i["host"], i["root_cause"]) for i in summary["incidents"]] == [("n2", "gpu_hardware")]
+
+
+def test_the_recipe_stops_a_job_with_a_bug_and_excludes_no_node(slurm):
+    Path("bug.py").write_text(BUG)
+    jobs, run_dir, logs = run_recipe(slurm, "python", "bug.py")
+    assert [state for _, state in jobs] == ["FAILED"] * 3, logs
+    assert "a restart will not help" in logs and "Exclude:" not in logs
+    result = slurm("recorders", "verdict", run_dir, "--json", check=False)
+    assert (result.returncode, json.loads(result.stdout)["root_cause"]) == (3, "user_code")
