@@ -39,6 +39,16 @@ def crash(culprit, message, kind="RuntimeError", **details):
         ("ValueError", "no loss info for the tenant", "user_code"),
         ("OSError", "image file is truncated (3 bytes not processed)", "data"),
         ("RuntimeError", "something new", "unknown"),
+        ("", "[rank3]: json.decoder.JSONDecodeError: Expecting value", "data"),
+        ("ray.exceptions.OutOfMemoryError", "a task was killed", "host_out_of_memory"),
+        ("WorkerCrashedError", "Some common causes include: (1) the OOM killer", "unknown"),
+        ("", "its node has died. the actor's node was preempted", "preempted"),
+        ("", "Call to ibv_reg_mr failed with error Cannot allocate memory", "environment"),
+        ("", "NET/IB : mlx5_0:1 async fatal event: local catastrophic error", "network"),
+        ("", "srun: error: n1: task 0: Out Of Memory", "host_out_of_memory"),
+        ("ValueError", "Using fp8 requires `torchao` to be installed.", "environment"),
+        ("RuntimeError", "CUDA error: unspecified launch failure", "unknown"),
+        ("RuntimeError", "CUDA error: an illegal memory access was encountered", "user_code"),
     ],
 )
 def test_an_errors_words_give_its_root_cause(kind, message, expected):

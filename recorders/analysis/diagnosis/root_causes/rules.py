@@ -53,10 +53,9 @@ RULES = (
     _rule(
         "gpu_hardware",
         r"invalid access of peer GPU memory|HW Exception by GPU|GPU Hang|Xid \S* ?94\b|\bECC error",
-        r"unspecified launch failure|cudaErrorLaunchFailure|NVLink (error|fail)",
-        r"uncorrectable (\w+ ){0,2}error|GSP RPC|RmInitAdapter failed|amdgpu.{0,40}GPU reset",
-        r"\bICI\b.{0,60}(link|error|fail)|SLICE_FAILURE_(CHIP|HW)|HBM (parity|ECC)",
-        r"silent data corr",
+        r"NVLink (error|fail)|uncorrectable (\w+ ){0,2}error|GSP RPC|RmInitAdapter failed",
+        r"amdgpu.{0,40}GPU reset|\bICI\b.{0,60}(link|error|fail)|SLICE_FAILURE_(CHIP|HW)",
+        r"HBM (parity|ECC)|silent data corr",
         strength=Strength.LIKELY,
     ),
     # PyTorch's allocator, asked for a size that no program means, which is corrupt data.
@@ -101,8 +100,13 @@ RULES = (
         r"Error allocating device buffer|HSA_STATUS_ERROR_OUT_OF_RESOURCES|OUT_OF_DEVICE_MEMORY",
         r"No available memory for the cache blocks",
     ),
-    # cuBLAS fails to allocate both when memory is short and after an earlier fault.
-    _rule("unknown", r"CUBLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)", strength=Strength.FACT),
+    # cuBLAS fails to allocate both when memory is short and after an earlier fault. A launch fails
+    # on a bad pointer as well as on a bad GPU.
+    _rule(
+        "unknown",
+        r"CUBLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)|unspecified launch failure",
+        strength=Strength.FACT,
+    ),
     # PyTorch's data loader, whose workers are most often killed for memory.
     _rule(
         "host_out_of_memory",
@@ -213,8 +217,9 @@ RULES = (
     # PyTorch's anomaly mode and clipping, DeepSpeed, Megatron, JAX, TensorFlow and users' checks.
     _rule(
         "numerical",
-        r"returned nan values|non-?finite|loss scale (already )?at minimum|minimum loss scale",
-        r"^FloatingPointError|invalid value \((nan|inf)\)|contains either .inf., .nan.",
+        r"(training|model|loss) (has )?diverged|returned nan values|non-?finite",
+        r"loss scale (already )?at minimum|minimum loss scale|^FloatingPointError",
+        r"invalid value \((nan|inf)\)|contains either .inf., .nan.",
         r"\b(loss|grad\w*|logits?|norm|tensor)\b[^\n]{0,40}\b(nans?|inf|infinite|not finite)\b",
         r"\b(nans?|inf)\b[^\n]{0,30}\b(loss|grad\w*|detected|encountered|values)\b",
         r"found invalid values.{0,200}\bnan\b|not positive.definite|failed to converge",
@@ -251,8 +256,9 @@ RULES = (
     # NCCL, gloo and c10d, when another rank failed, hung or never came.
     _rule(
         "peer_lost",
-        r"collective operation timeout|WorkNCCL.{0,200}timing out|ncclRemoteError",
-        r"remote process exited|communicator was aborted|(closed|reset) by remote peer",
+        r"caused by a remote worker crashing|RayActorError|collective operation timeout",
+        r"WorkNCCL.{0,200}timing out|ncclRemoteError|remote process exited",
+        r"communicator was aborted|(closed|reset) by remote peer",
         r"(gloo|nccl|c10d|tcpstore|barrier|rendezvous|DistStoreError|DistNetworkError).{0,300}"
         r"(timed? ?out|(closed|reset) by peer|broken pipe|read error|connection (\w+ ){0,2}closed)",
         r"connection closed by peer|waiting for clients|failed to pass monitoredBarrier",
@@ -306,6 +312,14 @@ RULES = (
         r"Recomputed values for the following tensors",
         strength=Strength.LIKELY,
     ),
+    # The CUDA runtime and ROCm, about a kernel's bad pointer. NVIDIA's catalogue puts these down to
+    # the program, and an Xid or an ECC count that says otherwise is a stronger clue.
+    _rule(
+        "user_code",
+        r"illegal memory access|CUDA_ERROR_ILLEGAL_ADDRESS|CUDA error: misaligned address",
+        r"invalid configuration argument|Memory access fault by GPU",
+        strength=Strength.LIKELY,
+    ),
     # HTTP clients and sockets.
     _rule(
         "network",
@@ -319,9 +333,10 @@ RULES = (
     ),
     # pickle, on a file that was cut short.
     _rule("storage", r"^EOFError: Ran out of input", strength=Strength.LIKELY),
-    # Python's decoders, and a sample that is not there.
+    # Python's decoders, and a sample that is not there. OpenCV reads a bad image as None.
     _rule(
         "data",
+        r"in DataLoader worker process.*'NoneType' object (has no attribute 'shape'|is not subscr)",
         r"^(UnicodeDecode|JSONDecode)Error|could not convert string to float",
         r"no such file[^\n]*\.(jpe?g|png|tiff?|wav|flac|mp[34]|parquet|arrow|tfrecords?|jsonl)\b",
         strength=Strength.LIKELY,
