@@ -257,3 +257,19 @@ def test_a_checkpoint_that_is_loaded_before_measure_is_a_restore(monkeypatch, is
     assert summary.seconds["checkpoint_restore"] == 7
     assert summary.seconds["other"] == (107 if is_initialized else 0)
     assert (torch.load, torch.serialization._load) == functions
+
+
+@pytest.mark.slow
+def test_the_manual_s_recipe_for_fsdp_is_right_across_a_kill():
+    script = Path(__file__).parent / "jobs/fsdp_recipe_job.py"
+    harness.run(script, ranks=2, env={"DIE_AT": "7"}, status=1)
+    harness.run(script, "checkpoints/4", ranks=2)
+
+    summary = harness.summary("llama-7b")
+    for rank in (0, 1):
+        assert harness.steps(rank, "llama-7b") == [*range(1, 8), *range(5, 11)]
+    assert (summary.kept_steps, summary.redone_steps, summary.warnings) == (10, 3, ())
+    assert summary.phase_counts["checkpoint_save"] == 2
+    assert summary.incidents[0].restore_seconds > 0
+    # Importing PyTorch takes far longer than this, and is start-up and not downtime.
+    assert summary.attempts[1].launch_seconds > 0.1
