@@ -22,11 +22,11 @@ def pending_ns(attempt: RankAttempt) -> int:
 
 
 def idle_ns(attempt: RankAttempt) -> int:
-    """Return how long the rank has neither used the CPU nor called a collective."""
+    """Return how long the rank has not used the CPU, called a collective or recorded an event."""
     since_ns = attempt.ledger.timeline.state.status.get(snapshots.IDLE_SINCE_NS)
     if not isinstance(since_ns, int) or not _last_snapshot(attempt):
         return 0
-    return attempt.ledger.end.time - since_ns
+    return attempt.ledger.end.time - max(since_ns, attempt.ledger.position.since)
 
 
 def mark_timeouts(attempts: Iterable[RankAttempt]) -> None:
