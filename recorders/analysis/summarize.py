@@ -16,6 +16,7 @@ from recorders.analysis.goodput import breakdown
 from recorders.analysis.goodput.advice import advise
 from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
 from recorders.analysis.goodput.build import build_rank_ledger
+from recorders.analysis.goodput.slow_steps import slow_step_seconds
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.job.model import Job
 from recorders.summary import Finding, Incident, Summary
@@ -98,6 +99,9 @@ def build_summary(
         whole_run=ledger.settled,
         incidents=_explained_incidents(totals, diagnosis, leader_key, reasons),
         findings=tuple(findings),
+        slow_step_seconds=slow_step_seconds(
+            ledger, diagnosis.slow_steps, since=since, until=until, exclude=exclude
+        ),
         counters=counts,
         warnings=(
             *warnings,
@@ -125,6 +129,9 @@ def _ledger_warnings(totals: Summary, ledgers: Iterable[RankLedger]) -> list[str
 def _is_within(finding: Finding, window: Summary) -> bool:
     if finding.time is None or not window.start or not window.end:
         return True
+    stretches = [item for item in finding.details.get("stretches", ()) if "end_time" in item]
+    if stretches:
+        return any(s["time"] < window.end and s["end_time"] > window.start for s in stretches)
     return window.start - finding.seconds <= finding.time <= window.end
 
 

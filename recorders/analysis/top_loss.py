@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from recorders.summary import Finding, Incident, Summary
+from recorders.summary import CUSTOM, Finding, Incident, Summary
 
 #: A category or an incident below this share of the elapsed time is not worth a headline.
 _LEAST_SHARE = 0.01
@@ -109,6 +109,13 @@ def _of_categories(summary: Summary) -> Iterator[Loss]:
         explained_seconds = 0.0
         if field := _INCIDENT_FIELDS.get(category):
             explained_seconds = sum(getattr(incident, field) for incident in summary.incidents)
+        # What a slowdown added to a phase is the slowdown's, so that the two can be ranked.
+        seconds -= sum(
+            finding.seconds
+            for finding in summary.findings
+            if finding.kind == "slowdown"
+            and category in (finding.phase, f"{CUSTOM}{finding.phase}")
+        )
         if explained_seconds < seconds / 2:
             yield Loss(seconds=seconds, category=category)
 

@@ -56,7 +56,7 @@ def timelines(
         job = Job("sim", rank, ranks, role=role, leader=rank == 0, host=f"n{rank // per_host}")
         timeline = Timeline(Header(f"{rank:x}-0", job, offset_ns=EPOCH))
         timeline.feed(_encoding.Batch(0, first + data.tobytes() + last, NAMES))
-        timeline.roll_up(lambda: (b"", []))
+        timeline.roll_up(None if rank == 0 else lambda: (b"", []))
         found.append(timeline)
     return found
 

@@ -12,13 +12,16 @@ from recorders.analysis.diagnosis.absences import attach_absence, find_absences
 from recorders.analysis.diagnosis.crash_loops import find_crash_loops
 from recorders.analysis.diagnosis.crashes.detect import find_crashes
 from recorders.analysis.diagnosis.crashes.failure_groups import mark_victims
+from recorders.analysis.diagnosis.divergence import find_divergences
 from recorders.analysis.diagnosis.endings import Ending, find_endings
 from recorders.analysis.diagnosis.evidence import Detection, RunView, SchedulerFacts
 from recorders.analysis.diagnosis.hangs.detect import find_hangs
 from recorders.analysis.diagnosis.ranks import RankKey, align_attempts
 from recorders.analysis.diagnosis.root_causes.explain import explain
 from recorders.analysis.diagnosis.root_causes.stderr import saved_details
+from recorders.analysis.diagnosis.slowdowns.detect import find_slow_steps, find_slowdowns
 from recorders.analysis.goodput.attempts import RankLedger
+from recorders.analysis.goodput.slow_steps import SlowSteps
 from recorders.summary import Finding
 
 #: A training process diagnoses only this many of its latest attempts. A reader diagnoses all.
@@ -39,6 +42,8 @@ DETECTORS: tuple[Callable[[RunView], list[Detection]], ...] = (
     find_hangs,
     find_crashes,
     _find_stragglers,
+    find_slowdowns,
+    find_divergences,
 )
 
 
@@ -54,6 +59,8 @@ class Diagnosis:
     endings: list[Ending]
     #: The finding that each detection became.
     finding_of: Mapping[Detection, Finding]
+    #: The leader's steps that took longer than the healthy pace. Their losses can be added.
+    slow_steps: list[SlowSteps]
 
 
 def diagnose(
@@ -86,6 +93,7 @@ def diagnose(
         warnings=run.warnings,
         endings=endings,
         finding_of=finding_of,
+        slow_steps=find_slow_steps(run),
     )
 
 

@@ -45,6 +45,9 @@ def explain(detection: Detection, run: RunView) -> Explanation:
 
 def _action(detection: Detection, clue: Clue, run: RunView) -> Action:
     finding = detection.finding
+    if finding.action != "none":
+        # The detector has decided.
+        return finding.action
     has_failed = any(attempt.ledger.ended_badly for attempt in detection.ended)
     if not has_failed and not (finding.ongoing and finding.stops_progress):
         return "none"

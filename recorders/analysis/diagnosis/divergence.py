@@ -1,0 +1,250 @@
+"""Finds a logged loss that turned non-finite and stayed so, or jumped and did not come back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from recorders._encoding import NO_STEP
+from recorders._text import duration, printable
+from recorders.analysis.diagnosis.evidence import Clue, Detection, RunView, Strength
+from recorders.analysis.diagnosis.ranks import RankAttempt
+from recorders.analysis.timeline.losses import GRADIENT_NORMS, Departure, LossTrack
+from recorders.summary import Finding
+
+#: A loss must be non-finite for this many values and steps. A loss scaler skips a step or two, and
+#: a few dozen while it finds its scale at the start.
+_NON_FINITE_VALUES = 3
+_NON_FINITE_STEPS = 10
+_NON_FINITE_STEPS_AT_START = 40
+#: A jump must last this many values and steps.
+_JUMP_VALUES = 12
+_JUMP_STEPS = 100
+#: Either must also last this many times as long as any that the same loss came back from.
+_TIMES_LONGER = 2
+#: A jump is on its way back if its last third has less than this share of the middle one's excess.
+_FALLING_SHARE = 0.85
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Divergence:
+    """One loss that left its course in one attempt, and was still off it at the end."""
+
+    attempt: RankAttempt
+    name: str
+    track: LossTrack
+    departure: Departure
+    step: int
+    #: The level that a jump has lately. None for a loss that is not finite.
+    jumped_to: float | None = None
+
+
+def find_divergences(run: RunView) -> list[Detection]:
+    """Return the divergences. One that goes on after a restart is still the same one."""
+    attempts = _attempts_with_a_loss(run)
+    detections = []
+    place = 0
+    while place < len(attempts):
+        found = min(_divergences(attempts[place]), key=_precedence, default=None)
+        place += 1
+        if found is None:
+            continue
+        affected = [found.attempt]
+        while place < len(attempts) and _is_still_off(found, attempts[place]):
+            affected.append(attempts[place])
+            place += 1
+        following = attempts[place] if place < len(attempts) else None
+        if following is None or not _has_come_back(found, following):
+            detections.append(_detection(found, affected, is_unresolved=following is None))
+    return detections
+
+
+def _attempts_with_a_loss(run: RunView) -> list[RankAttempt]:
+    """Return the leader's, or else those of the first rank that logs one, as a last stage does."""
+    logging = (attempt for attempt in run.attempts if _losses(attempt))
+    first = next(logging, None)
+    return [first, *(attempt for attempt in logging if attempt.key == first.key)] if first else []
+
+
+def _losses(attempt: RankAttempt) -> dict[str, LossTrack]:
+    tracks = attempt.ledger.state.loss_tracks
+    return {name: track for name, track in tracks.items() if name not in GRADIENT_NORMS}
+
+
+def _precedence(found: _Divergence) -> tuple[bool, int, int]:
+    """Put a non-finite loss before a jump, then the earliest, then the plainest name."""
+    return found.jumped_to is not None, found.step, len(found.name)
+
+
+def _divergences(attempt: RankAttempt) -> Iterator[_Divergence]:
+    losses = _losses(attempt)
+    # A part of the loss may rightly rise, or be undefined, while the whole is fine.
+    if whole := [name for name in losses if name.lower() in ("loss", "train_loss", "train/loss")]:
+        losses = {whole[0]: losses[whole[0]]}
+    for name, track in losses.items():
+        yield from _non_finite(attempt, name, track)
+        yield from _jump(attempt, name, track)
+        # Transformers' Trainer leaves non-finite losses out of its mean, and so logs 0.
+        if track.finite == 0 and not track.non_finite:
+            for norm in sorted(attempt.ledger.state.loss_tracks.keys() & set(GRADIENT_NORMS)):
+                yield from _non_finite(attempt, norm, attempt.ledger.state.loss_tracks[norm])
+
+
+def _non_finite(attempt: RankAttempt, name: str, track: LossTrack) -> Iterator[_Divergence]:
+    departure = track.non_finite
+    if departure is None:
+        return
+    values = max(_NON_FINITE_VALUES, _TIMES_LONGER * track.longest_non_finite)
+    steps = _NON_FINITE_STEPS_AT_START if track.finite is None else _NON_FINITE_STEPS
+    if departure.count >= values and _has_lasted(attempt, track, departure, steps):
+        step = _first_step(attempt, departure)
+        yield _Divergence(attempt=attempt, name=name, track=track, departure=departure, step=step)
+
+
+def _jump(attempt: RankAttempt, name: str, track: LossTrack) -> Iterator[_Divergence]:
+    jump = track.jump
+    if jump is None or track.limit is None:
+        return
+    if jump.count < max(_JUMP_VALUES, _TIMES_LONGER * track.longest_jump):
+        return
+    third = max(1, len(jump.values) // 3)
+    latest = median(jump.values[-third:])
+    earlier = median(jump.values[-2 * third : -third] or jump.values)
+    is_falling = latest - track.level < _FALLING_SHARE * (earlier - track.level)
+    if latest > track.limit and not is_falling and _has_lasted(attempt, track, jump, _JUMP_STEPS):
+        yield _Divergence(
+            attempt=attempt,
+            name=name,
+            track=track,
+            departure=jump,
+            step=_first_step(attempt, jump),
+            jumped_to=latest,
+        )
+
+
+def _first_step(attempt: RankAttempt, departure: Departure) -> int:
+    if departure.step != NO_STEP:
+        return departure.step
+    # A tensor that was logged without a step belongs to the step that had last finished.
+    ledger = attempt.ledger
+    return ledger.step_at(max(ledger.start.rows, ledger.at(departure.mono_ns).rows - 1))
+
+
+def _has_lasted(attempt: RankAttempt, track: LossTrack, departure: Departure, steps: int) -> bool:
+    if NO_STEP not in (track.step, departure.step) and track.step - departure.step + 1 >= steps:
+        return True
+    # Step numbers may be missing, or may have begun again.
+    ledger = attempt.ledger
+    return ledger.at(departure.latest_ns).rows - ledger.at(departure.mono_ns).rows + 1 >= steps
+
+
+def _is_still_off(found: _Divergence, later: RankAttempt) -> bool:
+    """Return whether a later attempt was off the course from its first value to its last."""
+    track = later.ledger.state.loss_tracks.get(found.name)
+    if track is None:
+        return False
+    if track.finite is None:
+        return True
+    limit = found.track.return_limit if found.jumped_to is not None else None
+    has_resumed = (later.ledger.state.first_step or 0) > found.step
+    return limit is not None and has_resumed and _latest_level(track) > limit
+
+
+def _has_come_back(found: _Divergence, later: RankAttempt) -> bool:
+    """Return whether a jump proved to be a spike, in an attempt that carried on from it."""
+    return found.jumped_to is not None and (later.ledger.state.first_step or 0) > found.step
+
+
+def _latest_level(track: LossTrack) -> float:
+    return track.levels[-1] if track.levels else median(track.block or [0.0])
+
+
+def _checkpoint(found: _Divergence) -> int | None:
+    """Return the step of the last checkpoint before the first bad step, if one is known."""
+    saved = (step for step in reversed(found.departure.saved_steps) if step < found.step)
+    return next(saved, None)
+
+
+def _detection(
+    found: _Divergence, affected: Sequence[RankAttempt], *, is_unresolved: bool
+) -> Detection:
+    ledger = found.attempt.ledger
+    checkpoint = _checkpoint(found)
+    start_ns = found.departure.mono_ns
+    lost_ns = max(0, ledger.progress - start_ns)
+    lost_ns += sum(later.ledger.progress - later.ledger.start.time for later in affected[1:])
+    finding = Finding(
+        kind="divergence",
+        id=f"divergence/{found.attempt.id}",
+        message="",
+        step=found.step,
+        seconds=lost_ns / 1e9,
+        time=ledger.timeline.epoch(start_ns),
+        ongoing=is_unresolved and affected[-1].is_running,
+        details={
+            "name": found.name,
+            "non_finite": found.jumped_to is None,
+            "first_step": found.step,
+            "last_step": affected[-1].step,
+            "checkpoint_step": checkpoint,
+            "before": found.track.finite if found.jumped_to is None else found.track.level,
+            "after": found.jumped_to,
+        },
+    )
+    # A jump may be meant, as with new data, so it is no reason to stop a job.
+    if is_unresolved and found.jumped_to is None:
+        finding = replace(finding, action="stop")
+    message = _message(found, finding)
+    return Detection(
+        finding=finding, describe=lambda _: message, clues=list(_clues(found, finding))
+    )
+
+
+def _message(found: _Divergence, finding: Finding) -> str:
+    subject = "The loss" if found.name == "loss" else f"The value {printable(found.name)}"
+    if found.jumped_to is None:
+        stayed = "has stayed" if finding.ongoing else "stayed"
+        opening = f"{subject} turned NaN or infinite at step {found.step}, and {stayed} so"
+    else:
+        stayed = "has not come" if finding.ongoing else "did not come"
+        opening = (
+            f"{subject} jumped from {found.track.level:.3g} to {found.jumped_to:.3g} at step "
+            f"{found.step}, and {stayed} back"
+        )
+    first_step = found.attempt.ledger.state.first_step or 0
+    if finding.details["checkpoint_step"] is not None:
+        saved = (
+            f"The last checkpoint before it is that of step {finding.details['checkpoint_step']}"
+        )
+    elif first_step > 1:
+        saved = f"No checkpoint was seen between its attempt's first step, {first_step}, and it"
+    else:
+        saved = "No checkpoint was seen before it"
+    return f"{opening} for {duration(finding.seconds)}. {saved}."
+
+
+def _clues(found: _Divergence, finding: Finding) -> Iterator[Clue]:
+    departure = found.departure
+    track = found.track
+    name = printable(found.name)
+    previous = departure.previous_step
+    if found.jumped_to is None:
+        sentence = f"The last {departure.count:,} values of {name} were all NaN or infinite."
+        yield Clue(sentence, "numerical", Strength.DIRECT)
+        if track.finite is not None and previous != NO_STEP:
+            yield Clue(f"Its last finite value was {track.finite:.4g}, at step {previous}.")
+        if found.name in GRADIENT_NORMS:
+            yield Clue("The loss is logged as 0, which is how some trainers hide a non-finite one.")
+        if track.jump and found.name not in GRADIENT_NORMS and track.jump.step != NO_STEP:
+            yield Clue(f"It had already jumped from {track.level:.3g} at step {track.jump.step}.")
+    else:
+        yield Clue(
+            f"Before the jump, {name} varied by about {median(track.noises):.2g} from one value "
+            f"to the next. It then stayed high for {departure.count:,} values.",
+            "numerical",
+            Strength.LIKELY,
+        )
+    checkpoint = finding.details["checkpoint_step"]
+    if checkpoint is not None and previous != NO_STEP and checkpoint >= previous:
+        yield Clue("No good value was logged after that checkpoint, so it may be affected too.")

@@ -1,0 +1,1 @@
+"""Finds where the whole job became slower than its own earlier pace."""
