@@ -62,6 +62,7 @@ def test_an_errors_words_give_its_root_cause(kind, message, expected):
     [
         ("RuntimeError", ECC, "gpu_hardware", "exclude_host"),
         ("RuntimeError", "Invalid access of peer GPU memory", "gpu_hardware", "restart"),
+        ("RuntimeError", "uncorrectable NVLink error detected", "gpu_hardware", "restart"),
         ("KeyError", "'label'", "user_code", "restart"),
     ],
 )

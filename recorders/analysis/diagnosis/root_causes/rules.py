@@ -41,25 +41,28 @@ RULES = (
     # reboot in NVIDIA's catalogue.
     _rule(
         "gpu_hardware",
-        r"uncorrectable (ECC|NVLink)|ECC ?uncorrectable|NvlinkUncorrectable|uncontained ECC",
-        r"double.bit (ECC|error)|fallen off the bus|GPU.?is.?lost|GPU requires reset",
+        r"uncorrectable ECC|ECC.?uncorrectable|uncontained ECC|double.bit (ECC|error)",
+        r"fallen off the bus|GPU.?is.?lost|GPU requires reset",
         r"Xid (\([^)]*\): )?(48|62|64|74|79|95|109|110|119|120|140|143)\b|row.remap\w* fail",
         r"unable to determine the device handle|Uncorrectable hardware error",
         r"\bXid(:| error:?| errors?=) ?(48|62|64|74|79|95|109|110|119|120|140|143)\b",
         r"RESET_REQUIRED",
         blames_host=True,
     ),
-    # CUDA and ROCm. The GPU that reports these may be healthy, as when its NVLink peer was lost.
+    # CUDA, ROCm, TPUs and Megatron's reruns. The GPU that reports these may be healthy: one broken
+    # NVLink fails every host of its domain.
     _rule(
         "gpu_hardware",
-        r"invalid access of peer GPU memory|HW Exception by GPU|GPU Hang|Xid \S* ?94\b|\bECC error",
-        r"NVLink (error|fail)|uncorrectable (\w+ ){0,2}error|GSP RPC|RmInitAdapter failed",
-        r"amdgpu.{0,40}GPU reset|\bICI\b.{0,60}(link|error|fail)|SLICE_FAILURE_(CHIP|HW)",
-        r"HBM (parity|ECC)|silent data corr",
+        r"NVLink.?Uncorrectable|CUDA_ERROR_CONTAINED|Xid .{0,30}\b14[4-9], \w+ Fatal",
+        r"Possible (transient|persistent) error!|invalid access of peer GPU memory",
+        r"HW Exception by GPU|GPU Hang|Xid \S* ?94\b|\bECC error|NVLink (error|fail)",
+        r"uncorrectable (\w+ ){0,2}error|GSP RPC|RmInitAdapter failed|amdgpu.{0,40}GPU reset",
+        r"\bICI\b.{0,60}(link|error|fail)|SLICE_FAILURE_(CHIP|HW)|HBM (parity|ECC)",
+        r"silent data corr",
         strength=Strength.LIKELY,
     ),
-    # PyTorch's allocator, asked for a size that no program means, which is corrupt data.
-    _rule("unknown", r"allocate more than 1 ?EB", strength=Strength.FACT),
+    # PyTorch's allocator, given a length that a failed or mismatched collective never filled in.
+    _rule("peer_lost", r"allocate more than 1 ?EB", strength=Strength.SYMPTOM),
     # libibverbs says "Cannot allocate memory" when the limit on locked memory is too low.
     _rule("environment", r"ibv_(reg_mr|create_[cq][qp])\w* failed.{0,40}cannot allocate memory"),
     # Triton, whose shared memory is the GPU's, and is set by a kernel's block sizes.
@@ -184,9 +187,11 @@ RULES = (
         r"40[13] (Client Error|Forbidden|Unauthorized)|CERTIFICATE_VERIFY_FAILED",
         r"RuntimeEnvSetupError",
     ),
-    # libc, PyTorch's checkpoint files, safetensors and object stores.
+    # libc, checkpoint files, TensorStore, DeepSpeed, Arrow and object stores.
     _rule(
         "storage",
+        r"Error (writing|reading|opening) .{0,400}tensorstore/kvstore|^OSError: \[Errno 14\]",
+        r"checkpoint file is corrupt|S3UploadFailedError|AWS Error (NETWORK|SLOW|INTERNAL|SERVICE)",
         r"no space left on device|disk quota exceeded|input/output error|stale (NFS )?file handle",
         r"read-only file system|transport endpoint shutdown|not enough (free )?disk space",
         r"^OSError.{0,20}transport endpoint is not connected|os error (5|28|122)\b",
@@ -271,11 +276,12 @@ RULES = (
     ),
     # Python: the program cannot be compiled.
     _rule("user_code", r"^(Syntax|Indentation|Tab)Error", is_permanent=True),
-    # Transformers, Accelerate and their like, about a package that is missing or of another age.
+    # Transformers, Accelerate, DeepSpeed and Megatron, about a missing or mismatched package.
     _rule(
         "environment",
-        r"pip install|to be installed|is not installed|requires? [\w-]+ ?[>=]=",
-        r"PackageNotFoundError",
+        r"(PyTorch|HIP) version mismatch|not being installed|make sure it is installed",
+        r"not supported (in your|for PyTorch) version|module is required|pip install",
+        r"to be installed|is not installed|requires? [\w-]+ ?[>=]=|PackageNotFoundError",
         r"module '(torch|numpy|jax|jaxlib|tensorflow|keras|transformers|triton|PIL|cv2|distutils)"
         r"[\w.]*' has no attribute|Descriptors cannot (not )?be created directly",
         r"No such file or directory: '(\S*/)?(nvcc|ninja|gcc|g\+\+|ptxas|ldconfig|nvidia-smi)'",

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from recorders._text import printable
@@ -49,7 +50,11 @@ _HARMLESS = re.compile(
 )
 #: An error's text may go on over this many lines.
 _MESSAGE_LINES = 8
-_NATIVE_LINES = 100
+_NATIVE_LINES = 50
+#: No more is ever saved, but an imported journal may hold anything.
+_READ_CHARACTERS = 8192
+#: A shell reports a signal as this plus its number.
+_SIGNAL_STATUS = 128
 #: A finding reads the logs of at most this many commands.
 _LOGS = 16
 
@@ -93,10 +98,12 @@ def stderr_clues(detection: Detection, run: RunView) -> Iterator[Clue]:
     if own and own.strength >= Strength.LIKELY:
         return
     found = [
-        (_clue(error, holder, detection, rules), error)
+        (_in_context(clue, error, holder, detection), error)
         for holder, saved in _logs(detection)
         # An exception that was recorded is known better than from its print.
-        for error in _errors(saved, rules, with_exceptions=not raised)
+        for clue, error in _classified(
+            _recent_text(saved), tuple(rules.items()), not raised and _exited_with_code(saved)
+        )
     ]
     if not found:
         return
@@ -148,11 +155,33 @@ def _logs(detection: Detection) -> list[tuple[RankAttempt, Mapping[str, Any]]]:
     return logs[:_LOGS]
 
 
-def _clue(
-    error: _Error, holder: RankAttempt, detection: Detection, rules: Mapping[str, str]
-) -> Clue:
+def _recent_text(saved: Mapping[str, Any]) -> str:
+    old_lines = saved.get("stderr_old_lines")
+    lines = (text_in(saved, "stderr") or "")[-_READ_CHARACTERS:].split("\n")
+    return "\n".join(lines[old_lines if isinstance(old_lines, int) else 0 :])
+
+
+def _exited_with_code(saved: Mapping[str, Any]) -> bool:
+    """Return whether it ended as Python does after an exception. One before a kill was survived."""
+    status = saved["command_status"]
+    return isinstance(status, int) and 0 < status < _SIGNAL_STATUS
+
+
+@lru_cache(maxsize=256)
+def _classified(
+    text: str, rule_items: tuple[tuple[str, str], ...], with_exceptions: bool
+) -> list[tuple[Clue, _Error]]:
+    """Return a log's errors with their clues. Every export asks again, hence the cache."""
+    rules = dict(rule_items)
+    return [
+        (classify(error.texts, user_rules=rules) or Clue(""), error)
+        for error in _errors(text.split("\n"), rules, with_exceptions=with_exceptions)
+    ]
+
+
+def _in_context(clue: Clue, error: _Error, holder: RankAttempt, detection: Detection) -> Clue:
+    """Return the clue with its sentence, and without what does not hold for this detection."""
     sentence = f'The command printed "{error.quoted}".'
-    clue = classify(error.texts, user_rules=rules) or Clue("")
     if clue.root_cause == "preempted" and detection.finding.kind == "hang":
         # A time limit may end a hang, but is not its cause.
         return Clue(sentence)
@@ -168,18 +197,11 @@ def _clue(
     return replace(clue, sentence=sentence, blames_host=blames_host)
 
 
-def _errors(
-    saved: Mapping[str, Any], rules: Mapping[str, str], *, with_exceptions: bool
-) -> list[_Error]:
+def _errors(lines: list[str], rules: Mapping[str, str], *, with_exceptions: bool) -> list[_Error]:
     """Return the errors that may have ended the command, the most telling first."""
-    old_lines = saved.get("stderr_old_lines")
-    lines = (text_in(saved, "stderr") or "").split("\n")
-    lines = lines[old_lines if isinstance(old_lines, int) else 0 :]
     bare = [_PREFIX.sub("", line, count=1) for line in lines]
     errors = []
-    status = saved["command_status"]
-    # Python exits with a code after an exception, so one before a signal was survived.
-    if with_exceptions and isinstance(status, int) and 0 < status < 128:
+    if with_exceptions:
         for error in reversed(_exceptions(lines, bare)):
             errors.append(error)
             clue = classify(error.texts, user_rules=rules)
