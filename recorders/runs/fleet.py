@@ -11,6 +11,7 @@ from typing import Any
 from recorders._text import duration
 from recorders.analysis.fleet.facts import AttemptFacts, HostUse, Loss, RunFacts, WeekUse
 from recorders.analysis.metadata import flatten, value_text
+from recorders.analysis.timeline.readings import gpus_in
 from recorders.job.slurm.lookup import queue_period
 from recorders.runs.run import Run
 from recorders.summary import Finding, Summary
@@ -168,6 +169,7 @@ def _blamed_gpu(finding: Finding | None) -> str | None:
 def _host_uses(run: Run, start: float, end: float) -> Iterator[HostUse]:
     """Yields each host's periods of use. The ranks that share a host make one period."""
     periods_by_host: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+    gpus_by_host: defaultdict[str, list[tuple[float, list[str]]]] = defaultdict(list)
     for ledger in run.ranks.values():
         for attempt in ledger.attempts:
             timeline = attempt.timeline
@@ -175,9 +177,12 @@ def _host_uses(run: Run, start: float, end: float) -> Iterator[HostUse]:
             last = min(end, timeline.epoch(attempt.until))
             if timeline.job.host and first < last:
                 periods_by_host[timeline.job.host].append((first, last))
+                if gpus := gpus_in(timeline.state.status):
+                    gpus_by_host[timeline.job.host].append((first, gpus))
     for host, periods in sorted(periods_by_host.items()):
         for first, last in _merged(periods):
-            yield HostUse(host=host, start=first, end=last)
+            used = (gpus for since, gpus in gpus_by_host[host] if first <= since <= last)
+            yield HostUse(host=host, start=first, end=last, gpus=tuple(sorted(set().union(*used))))
 
 
 def _merged(periods: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
