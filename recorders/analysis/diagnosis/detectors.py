@@ -132,8 +132,16 @@ def _finish(detection: Detection, run: RunView) -> Finding:
         sentences.append(f"Slurm says: {detection.scheduler_reason}.")
         details = {**details, "reason": detection.scheduler_reason}
     explanation = explain(detection, run)
+    finding = detection.finding
+    clue = explanation.clue
+    if clue.gpu:
+        details = {**details, "gpu": clue.gpu}
+    if clue.culprit and clue.culprit.key != (finding.role, finding.rank):
+        job = clue.culprit.job
+        finding = replace(finding, rank=job.rank, role=job.role, host=job.host or None)
+        sentences.append(f"The cause lies with rank {job.rank}: {clue.sentence}")
     return replace(
-        detection.finding,
+        finding,
         message=" ".join(sentences),
         details=details,
         root_cause=explanation.root_cause,

@@ -13,6 +13,7 @@ from recorders.analysis.diagnosis.phrases import subject
 from recorders.analysis.diagnosis.ranks import RankAttempt
 from recorders.analysis.diagnosis.root_causes.classify import classify
 from recorders.analysis.diagnosis.root_causes.stderr import oom_kill_clues, stderr_clues
+from recorders.analysis.diagnosis.sample_clues import sample_clues
 from recorders.summary.findings import Action, RootCause
 
 _SCHEDULER_CAUSES: dict[str, RootCause] = {
@@ -30,6 +31,8 @@ class Explanation:
     root_cause: RootCause
     evidence: tuple[str, ...]
     action: Action
+    #: The clue that decided the root cause.
+    clue: Clue
 
 
 def explain(detection: Detection, run: RunView) -> Explanation:
@@ -40,6 +43,7 @@ def explain(detection: Detection, run: RunView) -> Explanation:
         root_cause=strongest.root_cause,
         evidence=tuple(dict.fromkeys(clue.sentence for clue in clues)),
         action=_action(detection, strongest, run),
+        clue=strongest,
     )
 
 
@@ -51,7 +55,7 @@ def _action(detection: Detection, clue: Clue, run: RunView) -> Action:
     has_failed = any(attempt.ledger.ended_badly for attempt in detection.ended)
     if not has_failed and not (finding.ongoing and finding.stops_progress):
         return "none"
-    if clue.blames_host and finding.host:
+    if clue.blames_host and (clue.culprit.job.host if clue.culprit else finding.host):
         return "exclude_host"
     # Software that has trained before is not broken for good: a file server may have been away.
     if clue.is_permanent and all(attempt.step is None for attempt in run.attempts):
@@ -153,6 +157,7 @@ def _absence_clues(detection: Detection, run: RunView) -> Iterator[Clue]:
 #: Where clues come from. Of equally strong clues, the first decides.
 CLUE_SOURCES: tuple[Callable[[Detection, RunView], Iterable[Clue]], ...] = (
     _exit_clues,
+    sample_clues,
     _error_clues,
     _scheduler_clues,
     oom_kill_clues,

@@ -79,7 +79,8 @@ def scene_of(detection: Detection, run: RunView) -> Scene | None:
     involved = list(
         dict.fromkeys(itertools.chain(detection.culprits, detection.ended, detection.stalled))
     )
-    involved = involved or [a for a in run.leader_attempts if a.is_current_at(since_ns + SECOND)]
+    within_ns = detection.end_aligned_ns or since_ns
+    involved = involved or [a for a in run.leader_attempts if a.is_current_at(within_ns)]
     if not involved:
         return None
     culprit = involved[0]
@@ -87,7 +88,7 @@ def scene_of(detection: Detection, run: RunView) -> Scene | None:
         until_ns = since_ns
     else:
         until_ns = detection.end_aligned_ns or culprit.last_seen_ns
-        # A straggler may be one finding over several attempts, and names the worst of them.
+        # One finding may cover several attempts, and its end is then that of the worst.
         since_ns = max(since_ns, culprit.start_ns)
     if finding.kind == "slowdown" and not detection.culprits:
         involved += [

@@ -6,6 +6,7 @@ A straggler is compared with its peers. A slowdown or a hang is compared with th
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
@@ -67,8 +68,12 @@ def slowness(scene: Scene) -> Iterator[Clue]:
     if scene.until_ns <= scene.since_ns:
         return
     peers = _compared_peers(scene)
-    for attempt in list(dict.fromkeys([scene.culprit, *scene.faulty]))[:_MAX_PEERS]:
-        yield from _throttling(scene, attempt, peers)
+    attempts = list(dict.fromkeys([scene.culprit, *scene.faulty]))[:_MAX_PEERS]
+    throttled = [clue for attempt in attempts for clue in _throttling(scene, attempt, peers)]
+    # If GPUs on several hosts are throttled, as in a hot room, no one of them is to blame.
+    if len({clue.culprit.job.host for clue in throttled if clue.culprit}) > 1:
+        throttled = [replace(clue, culprit=None, gpu=None) for clue in throttled]
+    yield from throttled
     yield from _waits(scene, peers)
     reader = scene.host_reader()
     for name, words in _HOST_SHARES.items():
