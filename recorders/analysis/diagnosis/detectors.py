@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from recorders.analysis.diagnosis.absences import attach_absence, find_absences
 from recorders.analysis.diagnosis.crash_loops import find_crash_loops
 from recorders.analysis.diagnosis.crashes.detect import find_crashes
-from recorders.analysis.diagnosis.crashes.failure_groups import mark_victims
+from recorders.analysis.diagnosis.crashes.failure_groups import mark_launcher_signals, mark_victims
 from recorders.analysis.diagnosis.divergence import find_divergences
 from recorders.analysis.diagnosis.endings import Ending, find_endings
 from recorders.analysis.diagnosis.evidence import Detection, RunView, SchedulerFacts
+from recorders.analysis.diagnosis.hangs.collective_waits import mark_timeouts
 from recorders.analysis.diagnosis.hangs.detect import find_hangs
 from recorders.analysis.diagnosis.ranks import RankKey, align_attempts
 from recorders.analysis.diagnosis.root_causes.explain import explain
@@ -102,6 +103,8 @@ def _view(ranks: Mapping[RankKey, RankLedger], leader: RankKey) -> RunView:
     if len(own) > LIVE_ATTEMPTS and own[-1].timeline.bounded:
         ranks = {**ranks, leader: replace(ranks[leader], attempts=own[-LIVE_ATTEMPTS:])}
     attempts = align_attempts(ranks, leader)
+    mark_timeouts(attempts)
+    mark_launcher_signals(attempts)
     mark_victims(attempts)
     return RunView(
         attempts=attempts,

@@ -269,6 +269,7 @@ def test_the_rank_with_a_larger_tensor_is_blamed_for_anothers_abort():
     assert (finding.kind, finding.rank, finding.root_cause) == ("crash", 1, "user_code")
     assert finding.details["brought_down"] == {"trainer": [0, 2]}
     assert "rank 1 called all_reduce of Float [64]" in finding.message
+    assert not any("no rank recorded a cause" in sentence for sentence in finding.evidence)
 
 
 def test_an_abort_in_a_collective_names_nobody_if_the_others_left_no_snapshot():

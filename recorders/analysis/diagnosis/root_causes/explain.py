@@ -109,7 +109,7 @@ def _error_clues(detection: Detection, run: RunView) -> Iterator[Clue]:
     elif clue and clue.strength >= Strength.DIRECT:
         # This rank was waiting for another, so the fault may well be on that one's host.
         yield replace(clue, blames_host=False)
-    elif not detection.finding.details.get("waiting"):
+    elif not any(map(detection.finding.details.get, ("waiting", "brought_down"))):
         sentence = "The error is about another rank, and no rank recorded a cause of its own."
         yield Clue(sentence, "peer_lost", Strength.SYMPTOM)
 
