@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from recorders.analysis import counters
 from recorders.analysis.diagnosis.detectors import Diagnosis, diagnose
-from recorders.analysis.diagnosis.endings import Ending
 from recorders.analysis.diagnosis.evidence import SchedulerFacts
 from recorders.analysis.diagnosis.ranks import RankKey
 from recorders.analysis.goodput import breakdown
@@ -86,7 +85,7 @@ def build_summary(
     leader_key = (leader.role, leader.rank)
     diagnosis = diagnose(ranks, leader_key, facts)
     reasons = facts.end_reasons if facts else {}
-    ledger = _job_ledger(ranks[leader_key], diagnosis.endings, reasons)
+    ledger = _job_ledger(ranks[leader_key], diagnosis, reasons)
     totals = breakdown.summarize(
         leader, ledger, since=since, until=until, rates=rates, exclude=exclude
     )
@@ -136,11 +135,11 @@ def _is_within(finding: Finding, window: Summary) -> bool:
 
 
 def _job_ledger(
-    leader: RankLedger, endings: Sequence[Ending], reasons: Mapping[AttemptLedger, str]
+    leader: RankLedger, diagnosis: Diagnosis, reasons: Mapping[AttemptLedger, str]
 ) -> RankLedger:
-    """Return the leader's ledger, with each attempt's end as the whole job's."""
+    """Return the leader's ledger, with each attempt's end and waits as the whole job's."""
     changed = {}
-    for ending in endings:
+    for ending in diagnosis.endings:
         own = ending.attempt.ledger
         reason = reasons.get(own, ending.reason)
         if (ending.outcome, reason, ending.wait_ns) != (own.outcome, own.state.reason, 0):
@@ -150,6 +149,10 @@ def _job_ledger(
                 state=replace(own.state, reason=reason),
                 final_wait_ns=ending.wait_ns,
             )
+    for wait in diagnosis.recovered_waits:
+        own = wait.leader.ledger
+        latest = changed.get(own, own)
+        changed[own] = replace(latest, recovered_waits=(*latest.recovered_waits, wait.span))
     if not changed:
         return leader
     return replace(leader, attempts=[changed.get(own, own) for own in leader.attempts])

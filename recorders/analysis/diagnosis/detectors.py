@@ -18,6 +18,7 @@ from recorders.analysis.diagnosis.evidence import Detection, RunView, SchedulerF
 from recorders.analysis.diagnosis.hangs.collective_waits import mark_timeouts
 from recorders.analysis.diagnosis.hangs.detect import find_hangs
 from recorders.analysis.diagnosis.ranks import RankKey, align_attempts
+from recorders.analysis.diagnosis.recovered_waits import RecoveredWait, find_recovered_waits
 from recorders.analysis.diagnosis.root_causes.explain import explain
 from recorders.analysis.diagnosis.root_causes.stderr import saved_details
 from recorders.analysis.diagnosis.slowdowns.detect import find_slow_steps, find_slowdowns
@@ -58,6 +59,8 @@ class Diagnosis:
     warnings: list[str]
     #: The leader's attempts that a crash or a hang ended.
     endings: list[Ending]
+    #: The hangs between steps that the job came out of.
+    recovered_waits: list[RecoveredWait]
     #: The finding that each detection became.
     finding_of: Mapping[Detection, Finding]
     #: The leader's steps that took longer than the healthy pace. Their losses can be added.
@@ -78,6 +81,7 @@ def diagnose(
     run = _view(ranks, leader)
     for detector in DETECTORS:
         run.detections += detector(run)
+    recovered_waits = find_recovered_waits(run)
     endings = find_endings(run)
     if facts is not None and run.attempts:
         _add_scheduler_facts(run, endings, facts)
@@ -93,6 +97,7 @@ def diagnose(
         findings=sorted([*finding_of.values(), *loops], key=lambda finding: finding.time or 0),
         warnings=run.warnings,
         endings=endings,
+        recovered_waits=recovered_waits,
         finding_of=finding_of,
         slow_steps=find_slow_steps(run),
     )

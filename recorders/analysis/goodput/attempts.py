@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -94,6 +95,8 @@ class AttemptLedger:
     rollbacks: list[tuple[StepRange, Loss]] = field(default_factory=list)
     #: How long it had waited in unlabelled time when it ended, on the evidence of a diagnosis.
     final_wait_ns: int = 0
+    #: The earlier waits in unlabelled time, which it came out of, on the same evidence.
+    recovered_waits: Sequence[StallCandidate] = ()
 
     @property
     def start(self) -> Totals:
@@ -141,8 +144,11 @@ class AttemptLedger:
             low = start.totals.get(label, 0)
             move(label, archive.stalled_ns(label, low, end.totals.get(label, 0)), "stall")
         unlabelled_ns = self.end.totals.get(OTHER, 0)
-        wait = Charge(OTHER, unlabelled_ns - self.stalled_wait_ns, unlabelled_ns, "stall")
-        for label, low, high, category in itertools.chain(*self.charges.values(), [wait]):
+        final_ns = unlabelled_ns - self.stalled_wait_ns
+        waits = [Charge(OTHER, final_ns, unlabelled_ns, "stall")]
+        for span in self.recovered_waits:
+            waits.append(Charge(OTHER, span.total - span.own, min(span.total, final_ns), "stall"))
+        for label, low, high, category in itertools.chain(*self.charges.values(), waits):
             low = max(low, start.totals.get(label, 0))
             high = min(high, end.totals.get(label, 0))
             if high > low:

@@ -81,6 +81,8 @@ def _stalls(attempt: AttemptLedger, place: int) -> Iterator[Dated]:
     for span, excess_ns, _, recovered in attempt.stalls:
         if span.label != OTHER and (recovered or not attempt.ended_badly):
             yield dated(span.end, excess_ns, span.step, span.label)
+    for span in attempt.recovered_waits:
+        yield dated(span.end, span.own, span.step, OTHER)
     if attempt.stalled_wait_ns and not attempt.ended_badly:
         yield dated(attempt.end.time, attempt.stalled_wait_ns, attempt.state.last_step, OTHER)
 

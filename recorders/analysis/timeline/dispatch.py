@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from recorders import _encoding
 from recorders._encoding import NO_STEP, RECORD, Batch
-from recorders.analysis.timeline import losses, readings
+from recorders.analysis.timeline import losses, readings, standstills
 from recorders.analysis.timeline.rollup import AMOUNT, Note, Part
 from recorders.analysis.timeline.span_tracker import MAX_DEPTH, SpanTracker
-from recorders.analysis.timeline.state import SAVE, CapacityChange, Span, SpanStats
+from recorders.analysis.timeline.state import SAVE, CapacityChange, Span, SpanStats, Standstill
 from recorders.events import Event
 from recorders.summary import CUSTOM
 
@@ -159,6 +159,13 @@ class RecordDispatcher:
             sections[index - 1].own += length_ns
         span.label.owns.append(max(0, length_ns - span.own))
         span.label.rows.append(len(self.tracker.steps.owns))
+        state = self.state
+        if not state.stepping and span.label.name == standstills.SYNC and thread == state.thread:
+            self._note_standstill(Standstill(start=span.start, end=mono_ns, is_waiting=True))
+
+    def _note_standstill(self, standstill: Standstill | None) -> None:
+        if standstill and self.tracker.attempt:
+            standstills.note(self.tracker.limits, self.tracker.attempt, standstill)
 
     def _set_length(self, mono_ns: int, arg: int, label: object, thread: int) -> None:
         self.state.length = max(0, arg)
@@ -269,6 +276,7 @@ class RecordDispatcher:
             self.reading_notes.append(readings.to_note(mono_ns, self.tracker.rows(), details))
             readings.update_status(state.status, details)
         elif event is Event.HEARTBEAT:
+            self._note_standstill(standstills.ended_by_heartbeat(state.status, details, mono_ns))
             state.status.update(details)
         elif event is Event.WARNING:
             self._note_warning(details.get("message"))

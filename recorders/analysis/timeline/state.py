@@ -31,7 +31,7 @@ RECENT = 50
 #: How many times long work must come before it counts as recurring.
 RECURRENCES = 5
 #: Raise this when the state or the rules that fill it change, and extend `_migrate`.
-REVISION = 3
+REVISION = 4
 #: A shorter wait at an attempt's end is not worth a replay of the records.
 _SHORTEST_FINAL_WAIT_NS = 30 * 10**9
 #: Nor are the values of fewer steps than this, which show neither a slowdown nor a jump.
@@ -117,6 +117,15 @@ class Recurrence:
     recent_ns: list[int]
     #: Whether any of the first few passed the threshold for a stall.
     was_suspected: bool
+
+
+class Standstill(NamedTuple):
+    """A long time in which the process is known not to have worked."""
+
+    start: int
+    end: int
+    #: True if it waited for other ranks, and False if it did nothing at all.
+    is_waiting: bool
 
 
 class Position(NamedTuple):
@@ -213,6 +222,7 @@ class AttemptState:
     #: Its stall candidates, less the older ones, which are in the `StallArchive`.
     suspects: list[StallCandidate] = field(default_factory=list)
     recurrences: list[Recurrence] = field(default_factory=list)
+    standstills: list[Standstill] = field(default_factory=list)
     #: For `tokens`, `samples` and `flops`: their sum, and how many there were.
     amounts: dict[str, list[float]] = field(default_factory=dict)
     #: For the same names: the step that the latest belonged to, and how many were not the first
@@ -325,6 +335,10 @@ def _migrate(state: State, *, is_leader: bool) -> None:
         _check_accounting(state)
     if state.revision < 3:
         _check_values(state, is_leader=is_leader)
+    # Only the latest waits are known. An earlier one between steps stays unlabelled.
+    sync = state.sections.get("sync")
+    if sync and max(sync.recent, default=0) > _SHORTEST_FINAL_WAIT_NS:
+        raise ValueError("whether it waited between steps is not known")
     state.revision = REVISION
 
 
@@ -400,6 +414,7 @@ def _attempt_from_json(attempt: Any) -> Any:
     attempt.suspects = [StallCandidate(*item) for item in attempt.suspects]
     attempt.recurrences = [Recurrence(**item) for item in attempt.recurrences]
     attempt.loss_tracks = {name: losses.from_json(t) for name, t in attempt.loss_tracks.items()}
+    attempt.standstills = [Standstill(*item) for item in attempt.standstills]
     attempt.amount_repeats = {name: tuple(item) for name, item in attempt.amount_repeats.items()}
     if not all(item.period > 0 and item.recent_ns for item in attempt.recurrences):
         raise ValueError("bad recurring work")
