@@ -88,6 +88,20 @@ def _throughput(name: str, unit: str, meaning: str) -> Metric:
 CATALOGUE = (
     Metric("goodput_ratio", "1", "run", "Productive time over elapsed time.", lambda s: s.goodput),
     Metric(
+        "effective_goodput_ratio",
+        "1",
+        "run",
+        "Productive time less `slow_step_seconds`, over elapsed time.",
+        lambda s: s.effective_goodput,
+    ),
+    Metric(
+        "slow_step_seconds",
+        "s",
+        "run",
+        "Productive time beyond the run's own healthy pace, from slowdowns and stragglers.",
+        lambda s: s.slow_step_seconds,
+    ),
+    Metric(
         "elapsed_seconds",
         "s",
         "run",

@@ -65,6 +65,9 @@ class Comparison:
     step_seconds: Change | None
     total_seconds: Change | None
     goodput: Change
+    #: These measure each side against its own healthy pace, and not against the other side.
+    effective_goodput: Change
+    slow_step_seconds: Change
     #: The keys of `Summary.throughput` that both sides have.
     throughput: tuple[Change, ...]
     #: Each badput category's share of the elapsed time, the largest change first.
@@ -88,6 +91,8 @@ class Comparison:
             "step_seconds": pair(self.step_seconds),
             "total_seconds": pair(self.total_seconds),
             "goodput": pair(self.goodput),
+            "effective_goodput": pair(self.effective_goodput),
+            "slow_step_seconds": pair(self.slow_step_seconds),
             "throughput": {change.name: pair(change) for change in self.throughput},
             "categories": [asdict(change) for change in self.categories],
             "metadata": [{"name": key, "a": a, "b": b} for key, (a, b) in self.metadata.items()],
@@ -125,6 +130,12 @@ def compare(a: Side, b: Side) -> Comparison:
         step_seconds=step_seconds,
         total_seconds=total_seconds,
         goodput=Change(name="goodput", a=a.summary.goodput, b=b.summary.goodput),
+        effective_goodput=Change(
+            name="effective_goodput", a=a.summary.effective_goodput, b=b.summary.effective_goodput
+        ),
+        slow_step_seconds=Change(
+            name="slow_step_seconds", a=a.summary.slow_step_seconds, b=b.summary.slow_step_seconds
+        ),
         throughput=tuple(
             Change(name=name, a=rate, b=b.summary.throughput[name])
             for name, rate in a.summary.throughput.items()

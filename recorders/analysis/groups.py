@@ -30,12 +30,15 @@ class Group:
     productive_accelerator_hours: float
     #: None unless every run has a price.
     cost: float | None
+    #: What slow steps cost, and goodput without that time.
+    slow_step_seconds: float
+    effective_goodput: float
 
     @property
     def largest_loss(self) -> str | None:
-        """The category of badput that took the most time, or None if none took any."""
-        lost = [name for name, seconds in self.seconds.items() if seconds and name != "productive"]
-        return max(lost, key=self.seconds.__getitem__, default=None)
+        """The category of badput that took the most time, or `slow steps`, or else None."""
+        losses = {**self.seconds, "productive": 0.0, "slow steps": self.slow_step_seconds}
+        return max(filter(losses.get, losses), key=losses.__getitem__, default=None)
 
 
 def group_by(summaries: Sequence[Summary], key: str) -> list[Group]:
@@ -72,6 +75,8 @@ def add_up(runs: Sequence[Summary], value: str | None = None) -> Group:
         totals_ns.update(run.nanoseconds)
     hours = sum(run.accelerator_hours for run in runs)
     productive_hours = sum(run.productive_accelerator_hours for run in runs)
+    slow_seconds = sum(run.slow_step_seconds for run in runs)
+    effective_ns = max(0.0, totals_ns["productive"] - slow_seconds * 1e9)
     cost = None
     if all(run.cost for run in runs):
         cost = sum(sum(run.cost.values()) for run in runs)
@@ -86,4 +91,6 @@ def add_up(runs: Sequence[Summary], value: str | None = None) -> Group:
         accelerator_hours=hours,
         productive_accelerator_hours=productive_hours,
         cost=cost,
+        slow_step_seconds=slow_seconds,
+        effective_goodput=effective_ns / (totals_ns.total() or 1),
     )

@@ -56,6 +56,9 @@ def _facts(summary: Summary, job: Job) -> list[str]:
         facts.append("starting")
     if summary.last_step is not None:
         facts.append(f"step {summary.last_step}")
+    for finding in summary.findings:
+        if finding.ongoing and finding.kind in ("slowdown", "divergence"):
+            facts.append(f"{finding.title.upper()} since step {finding.step}")
     if summary.step_time.recent is not None:
         facts.append(f"{duration(summary.step_time.recent)}/step")
     facts += [f"{name} {value:.4g}" for name, value in list(summary.values.items())[:_MAX_VALUES]]
@@ -74,4 +77,7 @@ def _goodput(summary: Summary) -> str:
     name, seconds = next(iter(summary.largest_losses()), ("", 0.0))
     if seconds > summary.elapsed_seconds / 100:
         text += f" (most lost: {name.removeprefix(CUSTOM)} {seconds / summary.elapsed_seconds:.1%})"
+    if summary.slow_step_seconds:
+        lost = duration(summary.slow_step_seconds)
+        text += f", effective goodput {summary.effective_goodput:.1%} (slow steps cost {lost})"
     return text

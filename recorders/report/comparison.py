@@ -119,6 +119,12 @@ def overall_rows(comparison: Comparison) -> list[Row]:
             rows.append(_row(_THROUGHPUT_LABELS[rate.name], rate, show, tone))
     goodput = comparison.goodput
     rows.append(_row("goodput", goodput, percent, _tone(-goodput.difference, _LEAST_MARKED_SHARE)))
+    slow = comparison.slow_step_seconds
+    if slow.a or slow.b:
+        effective = comparison.effective_goodput
+        tone = _tone(-effective.difference, _LEAST_MARKED_SHARE)
+        rows.append(_row("effective goodput", effective, percent, tone))
+        rows.append(_row("cost of slow steps", slow, duration, tone))
     return rows
 
 

@@ -96,6 +96,7 @@ def _time_figures(summary: Summary) -> list[Figure]:
             words=None,
             share=summary.goodput,
         ),
+        *_slow_step_figures(summary),
         Figure(
             label="Elapsed",
             value=duration(summary.elapsed_seconds),
@@ -108,6 +109,23 @@ def _time_figures(summary: Summary) -> list[Figure]:
             note=f"restarts or rollbacks; {count(summary.redone_steps, 'step')} lost",
             words=count(summary.disruptions, "disruption"),
         ),
+    ]
+
+
+def _slow_step_figures(summary: Summary) -> list[Figure]:
+    """Return the effective goodput, unless it is the same as goodput."""
+    if not summary.slow_step_seconds:
+        return []
+    effective = percent(summary.effective_goodput)
+    lost = duration(summary.slow_step_seconds)
+    return [
+        Figure(
+            label="Effective goodput",
+            value=effective,
+            note=f"without the {lost} that slow steps cost",
+            words=f"effective goodput {effective} (slow steps cost {lost})",
+            share=summary.effective_goodput,
+        )
     ]
 
 

@@ -61,7 +61,7 @@ def _category_lead(summary: Summary, name: str, cost: str, is_window: bool) -> L
 
 def _finding_lead(summary: Summary, loss: Loss, cost: str) -> Lead:
     finding = loss.findings[0]
-    steps = [content.finding_action(finding, summary), REMEDIES.get(finding.root_cause)]
+    steps = [content.finding_action(finding, summary), _finding_remedy(finding)]
     action = " ".join(filter(None, steps)) or _remedy(summary, loss.incidents) or _look_at(finding)
     return Lead(
         label="Now" if finding.ongoing and finding.stops_progress else "Biggest loss",
@@ -73,6 +73,17 @@ def _finding_lead(summary: Summary, loss: Loss, cost: str) -> Lead:
         action=action,
         finding=finding,
     )
+
+
+def _finding_remedy(finding: Finding) -> str | None:
+    """Say what would mend a finding's root cause."""
+    remedy = REMEDIES.get(finding.root_cause)
+    if finding.kind == "slowdown" and finding.phase == "data_loading":
+        return f"Find out what slowed the loader at that step. {category(finding.phase).advice}"
+    if finding.kind == "divergence" and finding.details.get("checkpoint_step") is not None:
+        checkpoint = f"Go back to the checkpoint of step {finding.details['checkpoint_step']}."
+        return " ".join(filter(None, [checkpoint, remedy]))
+    return remedy
 
 
 def _incident_lead(summary: Summary, incidents: Sequence[Incident], cost: str) -> Lead:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from recorders._text import duration
-from recorders.analysis.groups import Group
+from recorders.analysis.groups import Group, add_up
 from recorders.report import formatting
 from recorders.report.formatting import money, percent
 from recorders.report.screen import Cell, Column, Screen
@@ -22,9 +22,11 @@ _WIDE_SCREEN = 100
 def print_runs(summaries: Sequence[Summary], console: Console) -> None:
     """Print a table with one row for each run."""
     screen = Screen(console)
+    has_slow_steps = any(run.slow_step_seconds for run in summaries)
     columns = [
         Column("Run", flexible=True),
         Column("goodput", "right"),
+        Column("effective", "right"),
         Column(),
         Column("elapsed", "right"),
         Column("disruptions", "right"),
@@ -36,13 +38,14 @@ def print_runs(summaries: Sequence[Summary], console: Console) -> None:
         [
             run.run,
             Text(percent(run.goodput), "bold"),
+            percent(run.effective_goodput) if has_slow_steps else "",
             screen.bar(run.goodput, 12, "green") if screen.width >= _WIDE_SCREEN else "",
             duration(run.elapsed_seconds),
             str(run.disruptions),
             Text("stalled", "red")
             if run.stalled
             else Text(run.outcome, OUTCOME_STYLES[run.outcome]),
-            next((name for name, _ in run.largest_losses()), "-"),
+            add_up([run]).largest_loss or "-",
             money(sum(run.cost.values())) if run.cost else "",
         ]
         for run in summaries
@@ -53,9 +56,11 @@ def print_runs(summaries: Sequence[Summary], console: Console) -> None:
 def print_groups(key: str, groups: Sequence[Group], console: Console) -> None:
     """Print a table with one row for each value of a metadata key."""
     screen = Screen(console)
+    has_slow_steps = any(group.slow_step_seconds for group in groups)
     columns = [
         Column(key, flexible=True),
         Column("goodput", "right"),
+        Column("effective", "right"),
         Column("weighted", "right"),
         Column(),
         Column("runs", "right"),
@@ -71,6 +76,7 @@ def print_groups(key: str, groups: Sequence[Group], console: Console) -> None:
             [
                 Text("(not set)", "dim") if group.value is None else group.value,
                 Text(percent(group.goodput), "bold"),
+                percent(group.effective_goodput) if has_slow_steps else "",
                 Text("-" if weighted is None else percent(weighted), "bold"),
                 screen.bar(weighted or 0, 12, "green") if screen.width >= _WIDE_SCREEN else "",
                 str(len(group.runs)),
@@ -80,5 +86,6 @@ def print_groups(key: str, groups: Sequence[Group], console: Console) -> None:
                 "" if group.cost is None else money(group.cost),
             ]
         )
-    legend = "(goodput: of elapsed time; weighted: of accelerator-hours)"
+    effective = " effective: without what slow steps cost;" if has_slow_steps else ""
+    legend = f"(goodput: of elapsed time;{effective} weighted: of accelerator-hours)"
     screen.show([*screen.table(columns, rows), *screen.sentence(Text(legend, "dim"))])

@@ -96,11 +96,13 @@ def headline(summary: Summary, states: Sequence[RankState]) -> Text:
     """Return the run's state and goodput, and how many ranks are in each state."""
     counts = Counter(state.state for state in states)
     tally = ", ".join(f"{counts[name]:,} {name}" for name in _STYLES if counts[name])
+    effective = formatting.percent(summary.effective_goodput)
     return Text.assemble(
         _text(summary.run, "bold"),
         ": ",
         _text(content.state(summary), _STYLES["stalled" if summary.stalled else summary.outcome]),
         f", goodput {formatting.percent(summary.goodput)} of {duration(summary.elapsed_seconds)}",
+        f" (effective {effective})" if summary.slow_step_seconds else "",
         f"; ranks: {tally}" if len(states) > 1 else "",
     )
 
