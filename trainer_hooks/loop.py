@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import operator
+import pkgutil
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from typing import Any, Generic, TypeVar, cast
 from recorders import ConfigError, measurement
 from recorders.events import PHASES
 from trainer_hooks._common.measured_loop import FetchListener, measured_iterator
+from trainer_hooks._common.optional_pickle import reduce_with_fallback
 from trainer_hooks._common.proxy import Proxy, proxy_for
 from trainer_hooks._common.session import Session
 from trainer_hooks._common.steps import StepTracker, record_values
@@ -126,6 +128,14 @@ class Loop(Generic[_T], metaclass=abc.ABCMeta):
         vars(twin).update(vars(self), _iterable=iterable, _own_iterator=None)
         return twin
 
+    def _reduce_proxy(self) -> tuple[Any, ...]:
+        """Lets a checkpoint that holds the loader load where this package is not installed."""
+        state = self.__getstate__()
+        iterable = state.pop("_iterable")
+        state["_session"] = self._session.__getstate__()
+        class_name = f"{type(self).__module__}:{type(self).__qualname__}"
+        return reduce_with_fallback(_restore_proxy, iterable, (class_name, state))
+
     def _start(self, began_ns: int | None = None, **known: Any) -> bool:
         """Opens the job. Returns False in a process that must record nothing."""
         if _in_loader_worker():
@@ -155,6 +165,16 @@ class Loop(Generic[_T], metaclass=abc.ABCMeta):
 
 
 Loop.register(Proxy)
+
+
+def _restore_proxy(iterable: Iterable[Any], saved: tuple[str, dict[str, Any]]) -> Any:
+    """Returns an unpickled loader, measured again. Pickles refer to this name."""
+    class_name, state = saved
+    session = Session()
+    vars(session).update(state["_session"])
+    loop = object.__new__(pkgutil.resolve_name(class_name))
+    vars(loop).update(state, _iterable=iterable, _session=session)
+    return proxy_for(loop)
 
 
 class _StepPerItem:

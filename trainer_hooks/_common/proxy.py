@@ -19,6 +19,9 @@ class Wrapper(Protocol):
     def _with_iterable(self, iterable: Any) -> Any:
         """Returns a wrapper that measures another iterable in the same way."""
 
+    def _reduce_proxy(self) -> tuple[Any, ...]:
+        """Returns how the proxy is pickled."""
+
 
 #: The attributes that the wrapper answers. All others are the original's.
 _WRAPPER_NAMES = frozenset({"step", "log"})
@@ -101,18 +104,18 @@ class Proxy:
         wrapper = _wrapper_of(self)
         return proxy_for(wrapper._with_iterable(copy.deepcopy(wrapper._iterable, memo)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return proxy_for, (_wrapper_of(self),)
+    def __reduce__(self) -> Any:
+        return _wrapper_of(self)._reduce_proxy()
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return proxy_for, (_wrapper_of(self),)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _wrapper_of(self)._reduce_proxy()
 
 
 def proxy_for(wrapper: Wrapper) -> Any:
     """Returns an object that iterates through the wrapper, and is otherwise its iterable.
 
     Its class derives from the iterable's where that is harmless, and calling that class builds a
-    new loader that is measured too. Pickles refer to this name.
+    new loader that is measured too.
     """
     original = type(wrapper._iterable)
     namespace = _namespace(original, weakref.ref(wrapper))

@@ -19,9 +19,12 @@ def is_checkpoint(value: object, depth: int = _MAX_DEPTH) -> bool:
     if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
         return True
     if isinstance(value, dict):
-        if hasattr(value, "_metadata") or "param_groups" in value:
+        # A subclass may create or load whatever it is asked for, so none of its methods is called.
+        if "_metadata" in getattr(value, "__dict__", ()) or dict.__contains__(
+            value, "param_groups"
+        ):
             return True
-        items = list(itertools.islice(value.items(), _MAX_ITEMS))
+        items = list(itertools.islice(dict.items(value), _MAX_ITEMS))
         if any(_is_parameter(key, item) for key, item in items):
             return True
         parts = [item for _, item in items]

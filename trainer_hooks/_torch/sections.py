@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import monotonic_ns
 from typing import Any
@@ -34,17 +35,8 @@ _after_backward: Callable[[Callable[[], None]], None] = (
 )
 
 
-def _ignore(*_: object) -> None:
-    """Does nothing. A hook becomes this in a copy of its model."""
-
-
-def _inert() -> Callable[..., None]:
-    """Returns the hook of a copied model. Pickles refer to this name."""
-    return _ignore
-
-
 class _Uncompiled:
-    """Stays out of compiled graphs, and out of copies of the model such as a moving average."""
+    """A hook that stays out of compiled graphs."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -53,8 +45,22 @@ class _Uncompiled:
         if not is_compiling():
             self._function(*args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _inert, ()
+
+def _users_hooks(hooks: Mapping[int, Any]) -> OrderedDict[int, Any]:
+    pairs = hooks.items()
+    return OrderedDict((key, hook) for key, hook in pairs if not isinstance(hook, _Uncompiled))
+
+
+def _hide_our_hooks(hooks: OrderedDict[int, Any]) -> None:
+    """Keeps our hooks out of copies and pickles of the model, and from TorchScript.
+
+    A forward pass reads the dictionary's `items`, and TorchScript its `values`. The dictionary
+    itself must stay, because the handles of the user's hooks refer to it.
+    """
+    vars(hooks).update(
+        __reduce_ex__=lambda protocol: _users_hooks(hooks).__reduce_ex__(protocol),
+        values=lambda: _users_hooks(hooks).values(),
+    )
 
 
 class ModelHook:
@@ -79,12 +85,16 @@ class ModelHook:
 
     def attach(self) -> None:
         if not self.attached:
+            _hide_our_hooks(self._hooks)
             self._hooks[self._key] = self._hook
             # It must come before FSDP's hook, which waits for the other ranks.
             self._hooks.move_to_end(self._key, last=not self._before)
 
     def detach(self) -> None:
         self._hooks.pop(self._key, None)
+        if len(_users_hooks(self._hooks)) == len(self._hooks):
+            vars(self._hooks).pop("__reduce_ex__", None)
+            vars(self._hooks).pop("values", None)
 
 
 class Sections:
