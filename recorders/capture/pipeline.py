@@ -62,6 +62,11 @@ class Pipeline:
         if recorders:
             live_summary.import_analysis()
         self._start_threads()
+        if config.abort_after_seconds is not None and self.parts.stacks.timer is None:
+            self.parts.log.warning(
+                "On this system abort_after_seconds cannot end a process while native code holds "
+                "the GIL. It ends other stalls as usual."
+            )
 
     def summary(self) -> Summary:
         """Returns the summary of everything recorded so far."""

@@ -160,3 +160,11 @@ def test_a_runtime_that_uses_sigsegv_keeps_its_handler():
     assert_ends_quietly(
         f"ctypes.CDLL('./libjvm.so'){HANDLE_SIGSEGV}start(60)\nsignal.raise_signal(signal.SIGSEGV)"
     )
+
+
+def test_with_shadow_stacks_there_is_no_timer_and_an_abort_says_so():
+    result = run("""
+        os.environ["GLIBC_TUNABLES"] = "glibc.cpu.hwcaps=SHSTK"
+        assert start(abort_after_seconds=600) is None
+    """)
+    assert result.returncode == 0 and "while native code holds the GIL" in result.stderr
