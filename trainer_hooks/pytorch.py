@@ -74,11 +74,11 @@ def measure(
 def _innermost(optimizer: object) -> list[torch.optim.Optimizer]:
     """Returns the optimizers inside wrappers that keep no state or do not pass hooks on.
 
-    Accelerate's wrapper holds one optimizer, and torchtitan's holds a list.
+    Accelerate's wrapper, SAM and timm's Lookahead hold one optimizer. torchtitan's holds a list.
     """
     import torch
 
-    for name in ("optimizer", "optimizers"):
+    for name in ("optimizer", "optimizers", "base_optimizer", "_base_optimizer"):
         held = getattr(optimizer, name, None)
         parts = held if isinstance(held, list | tuple) else [held]
         if parts and all(isinstance(part, torch.optim.Optimizer) for part in parts):

@@ -208,6 +208,16 @@ def test_a_container_of_optimizers_is_numbered_by_the_one_that_counts():
     assert (summary.kept_steps, summary.redone_steps, summary.warnings) == (15, 2, ())
 
 
+@pytest.mark.parametrize("name", ["base_optimizer", "_base_optimizer"])
+def test_a_wrapper_that_takes_no_hooks_has_the_steps_of_the_optimizer_inside(name):
+    optimizer, model = parts()
+    wrapper = object.__new__(torch.optim.Optimizer)
+    setattr(wrapper, name, optimizer)
+    loader = measure(torch.randn(3, 2, 4), wrapper, model, run="job")
+
+    assert train_to_the_end(loader, optimizer, model).kept_steps == 3
+
+
 @pytest.mark.parametrize("loads_the_best", [False, True])
 def test_a_second_stage_with_a_new_optimizer_wastes_none_of_the_first(loads_the_best):
     model = torch.nn.Linear(4, 1)
