@@ -14,7 +14,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from recorders._moved import MOVED_MODULES
 from recorders._text import did_you_mean, printable
@@ -179,7 +179,7 @@ class Registry(Generic[_Plugin]):
                 f"The {self.noun} name {name!r} is taken by a class in {owner}. "
                 f"Register {cls.__qualname__} under another name."
             )
-        self._registered[name] = cls
+        self._registered[name] = cast("type[_Plugin]", cls)
 
     def _entry_points(self) -> dict[str, EntryPoint]:
         from importlib.metadata import entry_points

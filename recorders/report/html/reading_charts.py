@@ -16,8 +16,9 @@ from recorders.summary import Summary
 _MAX_RANKS = 4
 _MAX_CHARTS_A_RANK = 6
 _MAX_ATTEMPTS = 100
-#: A quantity is drawn if its range is at least this share of its largest value. A ratio must reach
-#: the second number.
+_CHART_HEIGHT = 120
+#: A quantity is drawn if its range is at least this share of its largest value. A ratio's must
+#: reach the second number.
 _DRAWN_CHANGE = 0.05
 _DRAWN_RATIO = 0.03
 #: After any fault, these come first. They are the ones that explain findings.
@@ -79,15 +80,17 @@ def _rank_readings(title: str, attempts: list[AttemptLedger], summary: Summary) 
         name, device = key
         limit_name = name.removesuffix("_bytes").removesuffix("_used") + "_limit_bytes"
         limit = latest.get((limit_name, device))
-        return f"The limit is {size(limit)}." if limit else ""
+        unit = _unit(name)[0]
+        sentences = [f"In {unit}."] if unit else []
+        if limit:
+            sentences.append(f"The limit is {size(limit)}.")
+        return " ".join(sentences)
 
     changing = sorted((key for key in series if _has_changed(key[0], series[key])), key=_order)
     drawn = changing[:_MAX_CHARTS_A_RANK]
     return RankReadings(
         title=title,
-        charts=[
-            (label(key), note(key), charts.line(series[key]) | {"height": 120}) for key in drawn
-        ],
+        charts=[(label(key), note(key), _chart(key[0], series[key])) for key in drawn],
         latest={
             label(key): _text(key[0], latest[key])
             for key in sorted(series)
@@ -124,6 +127,25 @@ def _read(attempts: list[AttemptLedger], since: float, until: float) -> dict[_Ke
     return {key: found for key, found in thinned.items() if found.lines}
 
 
+def _unit(name: str) -> tuple[str, float]:
+    """Return the unit that a quantity is drawn in, if not its own, and the factor to it."""
+    if is_ratio(name):
+        return "percent of the time", 100
+    return ("GB", 1e-9) if name.endswith("_bytes") else ("", 1)
+
+
+def _chart(name: str, series: Series) -> charts.Chart:
+    factor = _unit(name)[1]
+    lines = [
+        [
+            p._replace(median=p.median * factor, low=p.low * factor, high=p.high * factor)
+            for p in line
+        ]
+        for line in series.lines
+    ]
+    return charts.line(series._replace(lines=lines)) | {"height": _CHART_HEIGHT}
+
+
 def _is_stepwise(name: str) -> bool:
     return is_ratio(name) or name.startswith(FAULT_PREFIXES)
 
@@ -132,7 +154,7 @@ def _has_changed(name: str, series: Series) -> bool:
     low = min(point.low for line in series.lines for point in line)
     high = max(point.high for line in series.lines for point in line)
     if is_ratio(name):
-        return high >= _DRAWN_RATIO
+        return high - low >= _DRAWN_RATIO
     return name != "gpu_index" and high - low > _DRAWN_CHANGE * max(abs(low), abs(high))
 
 
