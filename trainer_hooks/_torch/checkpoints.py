@@ -48,7 +48,7 @@ class CheckpointTimer:
 
     _installed: ClassVar[CheckpointTimer | None] = None
 
-    def __init__(self, steps: StepTracker, loaded: Callable[[], None]) -> None:
+    def __init__(self, steps: StepTracker, loaded: Callable[[], None] = lambda: None) -> None:
         self._steps = steps
         self._loaded = loaded
         self._measurement: object = None

@@ -144,7 +144,7 @@ def _is_plain(value: object) -> bool:
     local = getattr(value, "_local_tensor", value)
     if not isinstance(local, torch.Tensor) or type(local).__torch_dispatch__ is not _PLAIN_DISPATCH:
         return False
-    is_lazy = torch.nn.parameter.is_lazy(local)  # type: ignore[no-untyped-call]
+    is_lazy = torch.nn.parameter.is_lazy(local)
     # Reading a tensor of a lazy device, such as XLA's, would compile a program.
     return not is_lazy and local.device.type in ("cpu", "cuda") and local.layout is torch.strided
 
