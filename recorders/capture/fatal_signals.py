@@ -6,8 +6,10 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import io
 import os
 import signal
+import sys
 import weakref
 from typing import Any
 
@@ -39,6 +41,27 @@ def _is_loaded(library: str) -> bool:
     return True
 
 
+def _take_over(destination: _Destination) -> object:
+    """Points faulthandler at the destination, and returns the file that it wrote to before.
+
+    No function tells that file, but it is the one that loses a reference. A bare descriptor leaves
+    no such trace, and standard error then stands for it.
+    """
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO, _Destination)
+    # Older versions of Python show what the module holds, and newer ones the instances of `io`.
+    found = (*gc.get_referents(faulthandler), *gc.get_referrers(*kinds))
+    files = list({id(each): each for each in found if type(each) in kinds}.values())
+    counts_before = list(map(sys.getrefcount, files))
+    faulthandler.enable(destination)
+    counts = list(map(sys.getrefcount, files))
+    released = [
+        file
+        for file, before, after in zip(files, counts_before, counts, strict=True)
+        if after < before
+    ]
+    return released[0] if len(released) == 1 else _STDERR
+
+
 class FatalSignalHook:
     """Turns faulthandler on.
 
@@ -61,21 +84,13 @@ class FatalSignalHook:
             return
         if not was_enabled and any(map(_is_loaded, _RUNTIMES_THAT_USE_SIGSEGV)):
             return
-        held_before = gc.get_referents(faulthandler)
         destination = _Destination(descriptor)
-        faulthandler.enable(destination)
+        if was_enabled:
+            self._previous = _take_over(destination)
+        else:
+            faulthandler.enable(destination)
         self._destination = weakref.ref(destination)
         self._handler = signal_handler(signal.SIGSEGV)
-        if was_enabled:
-            # No function returns the user's file, but it is what the module has just let go of.
-            # A bare descriptor leaves no such trace.
-            held = [id(each) for each in gc.get_referents(faulthandler)]
-            self._previous = _STDERR
-            for each in held_before:
-                if id(each) in held:
-                    held.remove(id(each))
-                else:
-                    self._previous = each
 
     def remove(self) -> None:
         """Restores the earlier setting, unless the user has made a new one. It does no I/O."""
