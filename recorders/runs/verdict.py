@@ -57,8 +57,10 @@ class Verdict:
 
     def __str__(self) -> str:
         lines = [self.message]
-        if self.action != "none":
+        if self.root_cause != "unknown":
             lines.append(f"Cause: {ROOT_CAUSES[self.root_cause]} ({self.root_cause}).")
+        elif self.action != "none":
+            lines.append("Cause: unknown.")
         lines += [f"  {sentence}" for sentence in self.evidence]
         lines.append(f"Action: {self.action}. {ACTIONS[self.action]}")
         if self.exclude_hosts:
