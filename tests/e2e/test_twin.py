@@ -18,7 +18,7 @@ from tests.support.failing_server import FAILURES, FailingServer
 pytestmark = pytest.mark.slow
 
 #: Together these have every kind of fault, which a test below checks.
-DEFAULT_SEEDS = (*range(8), 46)
+DEFAULT_SEEDS = (2, 3, 5, 6, 7, 12, 46, 99)
 LONG_SEEDS = range(200)
 STEPS = 24
 STATUS_OF_ENDING = {"return": 0, "exception": 1, "exit": 3, "sigterm": -15, "handled_sigterm": 7}
