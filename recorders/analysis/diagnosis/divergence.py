@@ -246,5 +246,7 @@ def _clues(found: _Divergence, finding: Finding) -> Iterator[Clue]:
             Strength.LIKELY,
         )
     checkpoint = finding.details["checkpoint_step"]
-    if checkpoint is not None and previous != NO_STEP and checkpoint >= previous:
+    # A loss that jumped before it turned non-finite has had no good value since the jump.
+    last_good = (track.jump or departure).previous_step
+    if checkpoint is not None and last_good != NO_STEP and checkpoint >= last_good:
         yield Clue("No good value was logged after that checkpoint, so it may be affected too.")

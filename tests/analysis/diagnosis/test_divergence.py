@@ -63,6 +63,12 @@ def test_a_checkpoint_that_no_good_value_follows_is_doubted():
     assert found.evidence[-1].startswith("No good value was logged after that checkpoint")
 
 
+def test_a_checkpoint_between_a_jump_and_the_nan_that_follows_is_doubted():
+    (found,) = divergences(trained(lambda s: 50 if 395 <= s < 410 else nan_from(410)(s)).end())
+    assert (found.step, found.details["checkpoint_step"]) == (410, 400)
+    assert found.evidence[-1].startswith("No good value was logged after that checkpoint")
+
+
 def test_a_jump_that_stays_is_a_divergence_but_no_reason_to_stop():
     rng = random.Random(0)
     process = trained(lambda step: (falling(step) if step < 650 else 7) * rng.gauss(1, 0.03))
