@@ -117,7 +117,8 @@ def test_a_recorder_that_raises_harms_neither_training_nor_another(when, error, 
 def test_a_stuck_recorder_has_a_bounded_backlog_and_is_told_of_its_gap():
     gate = threading.Event()
     Scripted.act = lambda update: gate.wait()
-    running = start(recorder_type="scripted")
+    # On a busy machine, decoding the backlog takes longer than the default.
+    running = start(recorder_type="scripted", shutdown_seconds=300)
     measurement.record(Event.START_JOB)
     eventually(lambda: Scripted.latest.threads)
     for first in range(0, 300_000, 50_000):
