@@ -136,7 +136,7 @@ def _outstanding(
         usual = np.sort(counts)[(len(counts) - 1) // 2]
         is_high = counts >= max(_LEAST_EPISODES, _LEAST_RATIO * usual + 2)
         peers = counts[~is_high]
-        for index in np.flatnonzero(is_high):
+        for index in map(int, np.flatnonzero(is_high)):
             count = int(counts[index])
             chance = log_chance(count, count + int(peers.sum()), 1 / (len(peers) + 1))
             is_minority = 2 * late[index].sum() < late.shape[1]
