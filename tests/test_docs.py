@@ -1,5 +1,6 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
+import os
 import re
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import recorders
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,3 +43,28 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_to_the_crash_and_the_cost_that_it_shows():
+    (script,) = examples(ROOT / "docs/tutorial.md")
+    Path("train.py").write_text(script)
+    for bad_data, status in (("1", 1), ("", 0)):
+        environment = {**os.environ, "BAD_DATA": bad_data}
+        assert subprocess.run([sys.executable, "train.py"], env=environment).returncode == status
+    summary = recorders.summarize("runs/tutorial")
+    crash = summary.findings[0]
+    assert (crash.step, crash.root_cause) == (80, "user_code")
+    assert "train.py:19 in train" in " ".join(crash.evidence)
+    assert [(a.first_step, a.last_step) for a in summary.attempts] == [(1, 80), (51, 150)]
+
+
+def test_every_file_that_the_architecture_names_exists():
+    text = (ROOT / "docs/architecture.md").read_text()
+    files = [
+        str(path)
+        for top in ("recorders", "trainer_hooks", "tests")
+        for path in (ROOT / top).rglob("*.py")
+    ]
+    named = re.findall(r"`([\w/]+\.py)`", text)
+    assert named and [n for n in named if not any(f.endswith(f"/{n}") for f in files)] == []
