@@ -33,6 +33,8 @@ def pytest_addoption(parser):
 def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Runs each test in its own directory, with its own rings, and ends its measurement."""
     monkeypatch.chdir(tmp_path)
+    # pytest-xdist sets a width for its workers, and a report would wrap to it.
+    monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setenv("RECORDERS_RING_DIR", str(tmp_path_factory.mktemp("rings")))
     yield
     if measurement := sys.modules.get("recorders.measurement"):

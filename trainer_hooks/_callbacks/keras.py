@@ -301,11 +301,10 @@ def _tracker_for(backend: str) -> StepTracker:
     if backend == "jax":
         return StepTracker(PolledClock())
     if backend == "torch":
-        from keras.src.backend.torch.core import get_device  # type: ignore[import-untyped]
-
         from trainer_hooks._torch.devices import steps_on
 
-        return steps_on([sys.modules["torch"].device(get_device())])
+        # The model may have no weights yet, so a new tensor shows which device Keras uses.
+        return steps_on([keras.ops.zeros(()).device])
     return StepTracker()
 
 
