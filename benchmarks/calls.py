@@ -95,7 +95,8 @@ def costs(config: dict[str, Any]) -> dict[str, list[float]]:
     def calling(peer: Peer) -> Callable[[range], None]:
         return lambda steps: _repeat(peer.call, steps)
 
-    # `summary` drains the ring through the ledger, as the pump would, and is dearer than an export.
+    # `summary` drains the ring through the ledger, as the drain thread would, and costs
+    # more than an export.
     contenders = {
         "record": (calling(Peer(measurement.record)), running.summary, OURS),
         "steps": (_whole_steps, running.summary, OURS),

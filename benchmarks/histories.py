@@ -1,4 +1,4 @@
-"""Long histories, written as the pump would write them: a batch and a heartbeat each second."""
+"""Long histories, written as a job would write them: a batch and a heartbeat each second."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from recorders import Event, Job
 from recorders._encoding import NAME_SHIFT, NO_STEP, RECORD, Batch
-from recorders.analysis.timeline.timeline import Header
+from recorders.analysis.timeline.header import Header
 from recorders.config.schema import Config
 from recorders.journal import file_names, format
 from recorders.journal.writer import FrameWriter
@@ -45,11 +45,11 @@ def peer_log(steps: int) -> Iterator[tuple[float, dict[str, Any]]]:
 
 
 def _frames(seconds: Iterable[list[_Record]]) -> bytes:
-    framer, frames, first = FrameWriter(Header("", Job(""))), [], 0
+    writer, frames, first = FrameWriter(Header("", Job(""))), [], 0
     for records in seconds:
         records.append((records[-1][0], NO_STEP, Event.HEARTBEAT.value))
         data = b"".join(RECORD.pack(*record) for record in records)
-        frames.append(framer.add(Batch(first, data, {} if first else {1: "sync"})))
+        frames.append(writer.add(Batch(first, data, {} if first else {1: "sync"})))
         first += len(records)
     return b"".join(frames)
 

@@ -23,10 +23,11 @@ from recorders.capture.live_summary import blank_summary
 from recorders.capture.pipeline import Pipeline
 from recorders.capture.ring_writer import record_at, record_progress
 from recorders.config.load import load_config
-from recorders.config.schema import Config, check_run_name
+from recorders.config.schema import Config
 from recorders.events import Event
 from recorders.job.identity import identify
 from recorders.job.model import Job
+from recorders.job.run_name import check_run_name
 from recorders.journal import host
 from recorders.journal.stores.locations import run_location
 from recorders.registry import create_recorders

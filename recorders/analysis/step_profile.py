@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
+from recorders.analysis.timeline.rollup import SECTION
 from recorders.analysis.timeline.state import STEP, Totals
-from recorders.analysis.timeline.timeline import SECTION, Timeline
+from recorders.analysis.timeline.timeline import Timeline
 from recorders.summary.categories import category
 
 _Column = NDArray[np.float64]
@@ -69,7 +70,7 @@ def step_profile(
     sections_by_timeline: dict[Timeline, dict[str, _Column]] = {}
     timed_steps = 0
     finished_steps = 0
-    for attempt in ledger.accounts:
+    for attempt in ledger.attempts:
         edges = _loop_edges(attempt, since_epoch_s, until_epoch_s)
         if edges is None:
             continue

@@ -20,7 +20,6 @@ from recorders.analysis.timeline.timeline import Timeline
 from recorders.job.model import Job
 from recorders.summary import Finding, Incident, Summary
 
-Rank = RankKey
 _MAX_WARNINGS = 20
 #: Two sums that mean the same instant may differ by this much as floats of epoch seconds.
 _ROUNDING_SECONDS = 1e-6
@@ -42,9 +41,9 @@ def leader_of(timelines: Sequence[Timeline]) -> Job:
 
 def build_rank_ledgers(
     timelines: Sequence[Timeline], leader: Job, earlier_runs: int = 0
-) -> dict[Rank, RankLedger]:
+) -> dict[RankKey, RankLedger]:
     """Return every rank's attempts in the leader's run."""
-    groups: defaultdict[Rank, list[Timeline]] = defaultdict(list)
+    groups: defaultdict[RankKey, list[Timeline]] = defaultdict(list)
     for timeline in timelines:
         groups[timeline.job.role, timeline.job.rank].append(timeline)
     own = build_rank_ledger(groups.pop((leader.role, leader.rank), []), earlier_runs)
@@ -58,7 +57,7 @@ def build_summary(
     timelines: Sequence[Timeline],
     leader: Job,
     *,
-    ranks: Mapping[Rank, RankLedger] | None = None,
+    ranks: Mapping[RankKey, RankLedger] | None = None,
     since: int | None = None,
     until: int | None = None,
     rates: Mapping[str, float] | None = None,
@@ -159,7 +158,7 @@ def _job_ledger(
 
 
 def _explained_incidents(
-    totals: Summary, diagnosis: Diagnosis, leader: Rank, reasons: Mapping[AttemptLedger, str]
+    totals: Summary, diagnosis: Diagnosis, leader: RankKey, reasons: Mapping[AttemptLedger, str]
 ) -> tuple[Incident, ...]:
     """Return the incidents, each tied to the finding that explains it."""
     endings = {}

@@ -15,7 +15,8 @@ from rich.text import Text
 from recorders._text import printable
 from recorders.config.convert import describe
 from recorders.config.recorder_names import BUILT_IN_SAMPLERS, recorder_name
-from recorders.config.recorder_options import REQUIRED, is_secret, options_of
+from recorders.config.recorder_options import REQUIRED, options_of
+from recorders.config.secrets import is_secret
 from recorders.errors import ConfigError
 from recorders.registry import RECORDERS, PluginImportError, Registry, UnknownRecorderError
 from recorders.samplers.registry import SAMPLERS

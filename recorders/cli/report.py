@@ -69,7 +69,7 @@ def command(
         raise click.UsageError("--html goes with neither --group-by nor, on stdout, --json.")
 
     def summarize(run: Run) -> Summary:
-        if earlier and not run.leader_ledger.accounts:
+        if earlier and not run.leader_ledger.attempts:
             raise JournalError(f"{run.store.location} has fewer than {earlier} earlier run(s).")
         return run.summary(since, until, exclude=exclude, **rates)
 

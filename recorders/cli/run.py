@@ -14,7 +14,7 @@ import click
 
 from recorders._text import printable
 from recorders._threads import BackgroundThread
-from recorders.config.schema import check_run_name
+from recorders.job.run_name import check_run_name
 from recorders.journal.stores.locations import local_path
 from recorders.runs import failure_report
 from recorders.runs.command_end import CommandEnd, record_end

@@ -24,7 +24,7 @@ from recorders.errors import JournalError
 from recorders.registry import create_recorders
 from recorders.report import formatting, watch_view
 from recorders.report.watch_view import RankState
-from recorders.runs.forward import Relay
+from recorders.runs.forward import Forwarder
 from recorders.runs.run import Run
 from recorders.summary import Summary
 
@@ -139,14 +139,14 @@ def command(
     keys = {"recorder_type": recorder_type, "recorder_spec": recorder_spec}
     config = load_config(None, keys, os.environ) if recorder_type else Config()
     run = Run(run_dir)
-    relay = Relay(run, create_recorders(config), config)
+    forwarder = Forwarder(run, create_recorders(config), config)
     _refuse_other_paths(run.refresh(), run_dir)
     console, summary = Console(highlight=False), None
     # A character that the terminal lacks must not end the watching.
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     with contextlib.ExitStack() as stack:
-        stack.callback(relay.close)
+        stack.callback(forwarder.close)
         view: _View = _Json() if as_json else _Lines(console)
         if console.is_terminal and not console.is_dumb_terminal and not (as_json or once):
             view = _Screen(stack.enter_context(Live(console=console, auto_refresh=False)))
@@ -154,8 +154,8 @@ def command(
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.enter_context(contextlib.suppress(KeyboardInterrupt))
-            return _watch(run, view, relay, interval, follow=follow)
-        summary = _look(run, view, relay)
+            return _watch(run, view, forwarder, interval, follow=follow)
+        summary = _look(run, view, forwarder)
         if summary is None:
             view.say(f"There is no journal in {run.store.location} yet.")
             if as_json:
@@ -179,21 +179,21 @@ def _refuse_other_paths(run: Run, run_dir: str) -> None:
                 )
 
 
-def _look(run: Run, view: _View, relay: Relay) -> Summary | None:
+def _look(run: Run, view: _View, forwarder: Forwarder) -> Summary | None:
     if not any(process.timeline.state.attempts for process in run.processes):
         return None
     summary = run.summary()
-    relay.feed(summary)
+    forwarder.feed(summary)
     view.show(summary, watch_view.rank_states(run.ranks))
     return summary
 
 
-def _watch(run: Run, view: _View, relay: Relay, interval: float, *, follow: bool) -> None:
+def _watch(run: Run, view: _View, forwarder: Forwarder, interval: float, *, follow: bool) -> None:
     said = ""
     while True:
         began, words = time.monotonic(), ""
         try:
-            summary = _look(run.refresh(), view, relay)
+            summary = _look(run.refresh(), view, forwarder)
         except BrokenPipeError:
             return
         except (JournalError, OSError) as error:
@@ -213,7 +213,7 @@ def _watch(run: Run, view: _View, relay: Relay, interval: float, *, follow: bool
 
 
 def _all_over(run: Run) -> bool:
-    return not any(a.outcome == "running" for books in run.ranks.values() for a in books.accounts)
+    return not any(a.outcome == "running" for ledger in run.ranks.values() for a in ledger.attempts)
 
 
 def _forget_old_steps(run: Run) -> None:

@@ -17,10 +17,11 @@ from recorders.config.absl_flags import is_flag_values, read_flags
 from recorders.config.convert import WrongTypeError, convert
 from recorders.config.overlay import REPLACE, apply_overlay, is_delete, is_replace, replace
 from recorders.config.recorder_names import BUILT_IN, BUILT_IN_SAMPLERS, recorder_name
-from recorders.config.schema import Config, check_number, check_run_name
+from recorders.config.schema import Config, check_number
 from recorders.config.size_limits import check_bounds, is_list
 from recorders.errors import ConfigError
 from recorders.job.model import DEFAULT_ROLE
+from recorders.job.run_name import check_run_name
 from recorders.summary.findings import ROOT_CAUSES
 
 _PREFIX = "RECORDERS_"

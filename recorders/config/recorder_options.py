@@ -10,8 +10,7 @@ from typing import Any, get_type_hints
 
 from recorders._text import did_you_mean, printable
 from recorders.config.convert import convert, describe
-from recorders.config.secrets import is_secret as is_secret
-from recorders.config.secrets import mask as mask
+from recorders.config.secrets import is_secret
 from recorders.errors import ConfigError
 
 REQUIRED: Any = inspect.Parameter.empty

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from recorders._text import printable
 from recorders.analysis.timeline.settings import Rates, StallLimits
 from recorders.config.ranges import (
     INTERVAL,
@@ -16,7 +15,6 @@ from recorders.config.ranges import (
     ZERO_OR_MORE,
     Range,
 )
-from recorders.errors import ConfigError
 
 #: A journal's header holds no larger rank.
 _MAX_RANKS = 2**31 - 1
@@ -95,21 +93,3 @@ def check_number(key: str, number: float) -> float:
     accepted = _RANGES.get(key.partition(".")[0], POSITIVE)
     accepted.check(key, number)
     return accepted.nearest_used(number)
-
-
-def check_run_name(name: str) -> None:
-    """Raises `ConfigError` unless the name is that of one directory directly inside `dir`."""
-    if name.strip() in ("", ".", ".."):
-        problem = "is not a directory's name"
-    elif "/" in name or "\\" in name:
-        problem = "has a slash in it"
-    elif printable(name) != name:
-        problem = "has a control character in it"
-    elif len(name.encode()) > 255:
-        problem = "is longer than 255 bytes"
-    else:
-        return
-    raise ConfigError(
-        f"The run name {name[:80]!r} {problem}. A run is one directory inside `dir`: "
-        "set `run` to a plain name such as 'llama-7b', and put any path in `dir`."
-    )

@@ -147,7 +147,7 @@ class Remains(NamedTuple):
 
     #: What faulthandler wrote.
     stacks: str = ""
-    #: It is known to be dead, and its last events to be exact.
+    #: It is known to be dead, and its last events to be exact, as when its ring was recovered.
     salvaged: bool = False
     #: Its last event is not in its journal: readers derive it from the stacks.
     derived: bool = False

@@ -12,13 +12,13 @@ from typing import IO, NamedTuple
 
 from recorders._encoding import NAME_CAPS, Batch
 from recorders._text import printable
-from recorders.config.schema import check_run_name
 from recorders.errors import ConfigError, JournalError
 from recorders.interchange import json_stream, merge, ml_goodput
 from recorders.interchange.event_table import ParsedEvents, RunEvents, Source, Table
 from recorders.interchange.fields import shown, shown_list
 from recorders.interchange.jsonl import LineReader
 from recorders.interchange.merge import Draft, Known
+from recorders.job.run_name import check_run_name
 from recorders.journal import file_names, format
 from recorders.journal.stores.base import Store
 from recorders.journal.writer import journal_bytes

@@ -16,6 +16,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from recorders._encoding import NAME_KINDS, NO_STEP, THREAD_MASK, WITH_NOTES, clip
+from recorders.analysis.timeline.dispatch import CAPACITY_KEYS
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.config.size_limits import MAX_DEPTH
@@ -55,7 +56,7 @@ _DETAILED = frozenset((*_CALLS, *WITH_NOTES, Event.SECTION_TIME, Event.GAP))
 #: Details that may be written in quotes, and how each is read.
 _NUMERIC_DETAILS: dict[str, Callable[[Any, str], float]] = {
     **dict.fromkeys(("step", "code"), fields.whole),
-    **dict.fromkeys(("seconds", *validate.CAPACITY_DETAILS), fields.number),
+    **dict.fromkeys(("seconds", *CAPACITY_KEYS), fields.number),
 }
 _dump = json.JSONEncoder(allow_nan=False, default=str).encode
 

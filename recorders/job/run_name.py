@@ -1,4 +1,4 @@
-"""Names a run that was given no name."""
+"""Checks a run's name, and names a run that was given none."""
 
 from __future__ import annotations
 
@@ -7,11 +7,31 @@ import re
 import sys
 import zlib
 
+from recorders._text import printable
+from recorders.errors import ConfigError
 from recorders.job.launcher_env import Environ, env_int, env_str
 from recorders.job.mpi import read_mpi
 
 _MAX_LENGTH = 63  # The shortest limit on a label's value among the backends.
 _LOCAL_RANK_FLAG = re.compile(r"--local[-_]rank=[0-9]+")
+
+
+def check_run_name(name: str) -> None:
+    """Raises `ConfigError` unless the name is that of one directory directly inside `dir`."""
+    if name.strip() in ("", ".", ".."):
+        problem = "is not a directory's name"
+    elif "/" in name or "\\" in name:
+        problem = "has a slash in it"
+    elif printable(name) != name:
+        problem = "has a control character in it"
+    elif len(name.encode()) > 255:
+        problem = "is longer than 255 bytes"
+    else:
+        return
+    raise ConfigError(
+        f"The run name {name[:80]!r} {problem}. A run is one directory inside `dir`: "
+        "set `run` to a plain name such as 'llama-7b', and put any path in `dir`."
+    )
 
 
 def safe_name(name: str) -> str:

@@ -22,13 +22,12 @@ _MAX_RANKS = 2**31
 _MAX_WINDOWS = 256
 #: The byte of a record that holds the sign of its time.
 _TIME_SIGN_BYTE = 7
-CAPACITY_DETAILS = CAPACITY_KEYS
 #: The types of the details that readers rely on. Any other detail may be any JSON value.
 _DETAILS: Mapping[str, Any] = {
     **dict.fromkeys(("type", "message", "place", "traceback", "stacks", "signal", "reason"), str),
     **dict.fromkeys(("phase", "actor", "endpoint", "follows"), str),
     **dict.fromkeys(("code", "step", "clock_shift_ns", "follows_until"), int),
-    **dict.fromkeys(("seconds", *CAPACITY_DETAILS), float),
+    **dict.fromkeys(("seconds", *CAPACITY_KEYS), float),
     "counters": dict[str, int],
 }
 

@@ -57,7 +57,7 @@ class RankState:
 
 def rank_states(ranks: Mapping[tuple[str, int], RankLedger]) -> list[RankState]:
     """Return the state of each rank that has an attempt."""
-    return [_state(ledger.accounts[-1]) for ledger in ranks.values() if ledger.accounts]
+    return [_state(ledger.attempts[-1]) for ledger in ranks.values() if ledger.attempts]
 
 
 def _state(attempt: AttemptLedger) -> RankState:
@@ -66,7 +66,7 @@ def _state(attempt: AttemptLedger) -> RankState:
     state: str = attempt.outcome
     running = state == "running"
     if running:
-        if timeline.stopped:
+        if timeline.liveness.is_suspended:
             state = "suspended"
         elif any(not stall.recovered for stall in attempt.stalls):
             state = "stalled"
@@ -75,7 +75,7 @@ def _state(attempt: AttemptLedger) -> RankState:
         ):
             state = "silent"
     job = timeline.job
-    recent_ns = timeline.meter.clockwork.steps.samples()
+    recent_ns = timeline.recent_step_ns()
     return RankState(
         role=job.role,
         rank=job.rank,

@@ -13,9 +13,9 @@ from recorders._encoding import FILLER, RECORD, Batch
 from recorders.analysis.timeline.header import Header
 from recorders.capture.supervisor_link import Registration
 from recorders.config.load import load_config
-from recorders.config.schema import check_run_name
 from recorders.events import Entry, Event
 from recorders.job.identity import identify
+from recorders.job.run_name import check_run_name
 from recorders.journal import file_names, host
 from recorders.journal.processes import Process, Processes
 from recorders.journal.stores import open_store

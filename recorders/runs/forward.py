@@ -116,7 +116,3 @@ class Forwarder:
                 self._followers[process] = _Follower(self._run.store, process, from_start=is_new)
             entries += self._followers[process].fresh()
         return entries
-
-
-#: The name that `cli.watch` imports.
-Relay = Forwarder

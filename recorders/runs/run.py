@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from datetime import datetime
 
+from recorders.analysis.diagnosis.ranks import RankKey
 from recorders.analysis.goodput.attempts import RankLedger
-from recorders.analysis.summarize import Rank, build_rank_ledgers, build_summary, leader_of
+from recorders.analysis.summarize import build_rank_ledgers, build_summary, leader_of
 from recorders.analysis.timeline.settings import Rates
 from recorders.config.convert import convert
+from recorders.config.ranges import Range
 from recorders.errors import ConfigError, JournalError
 from recorders.events import Entry
 from recorders.interchange.timestamps import parse_time
@@ -38,7 +40,7 @@ class Run:
         self._reader = Processes(self.store)
         #: Every process that has a journal here, those of earlier runs too.
         self.processes: list[Process] = []
-        self._ranks: dict[Rank, RankLedger] | None = None
+        self._ranks: dict[RankKey, RankLedger] | None = None
 
     def refresh(self, progress: Callable[[int, int], object] | None = None) -> Run:
         """Read what is new, calling `progress` with the bytes read and to read.
@@ -69,7 +71,7 @@ class Run:
         return leader_of([process.timeline for process in self.processes])
 
     @property
-    def ranks(self) -> dict[Rank, RankLedger]:
+    def ranks(self) -> dict[RankKey, RankLedger]:
         """Every rank's attempts, by role and rank."""
         if self._ranks is None:
             timelines = [process.timeline for process in self.processes]
@@ -77,7 +79,7 @@ class Run:
         return self._ranks
 
     @property
-    def leader_key(self) -> Rank:
+    def leader_key(self) -> RankKey:
         """The leader's role and rank, which is its key in `ranks`."""
         leader = self.leader
         return leader.role, leader.rank
@@ -159,8 +161,7 @@ def _interval_ns(interval: Interval) -> tuple[int, int]:
 
 def _rate(name: str, value: object) -> float:
     amount: float = convert(value, float, name, show=True)
-    if not 0 <= amount < math.inf:
-        raise ConfigError(f"{name} is {amount:g}. Give a finite number, 0 or more.")
+    Range(allows_zero=True, most=math.inf).check(name, amount)
     return amount
 
 

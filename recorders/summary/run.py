@@ -28,7 +28,7 @@ class Attempt:
     host: str = ""
     world_size: int = 1
     job_id: str = ""
-    #: Its own time by category, without the downtime before it.
+    #: The attempt's time by category, without the downtime before it.
     seconds: Mapping[str, float] = field(default_factory=dict)
     #: Its place in the whole run, from 1, also in the summary of a window.
     number: int = 1
@@ -74,7 +74,7 @@ class Incident:
 
 @dataclass(frozen=True)
 class StepTimes:
-    """The own time of finished steps: a step less the phases inside it."""
+    """The self time of finished steps: a step less the phases inside it."""
 
     #: `(mean seconds, count)` for each occupied bucket, rising. A bucket is under 0.8% wide.
     buckets: tuple[tuple[float, int], ...] = field(default=(), repr=False)

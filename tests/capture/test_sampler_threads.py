@@ -87,13 +87,13 @@ def test_a_blocked_call_keeps_what_it_yielded_and_is_warned_of(monkeypatch):
     assert readings["sampler_blocked"]["scripted"] == 1
 
 
-@pytest.mark.parametrize("trouble", ["failure", "stall"])
-def test_trouble_brings_a_sample_at_once(monkeypatch, trouble):
+@pytest.mark.parametrize("cause", ["failure", "stall"])
+def test_a_failure_or_a_stall_brings_a_sample_at_once(monkeypatch, cause):
     monkeypatch.setattr(sampler_threads, "_FIRST_SAMPLE_SECONDS", 1000)
     keys = {"sample_seconds": 1000, "stall_limits": {"data_loading": 0.1}}
     with start(lambda: [Reading("seen", 1)], **keys) as running:
         measurement.record(Event.START_STEP, 0)
-        if trouble == "failure":
+        if cause == "failure":
             measurement.record_failure(KeyError("x"))
         else:
             measurement.record(Event.START_DATA_LOADING)

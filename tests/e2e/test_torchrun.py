@@ -39,7 +39,7 @@ def torchrun(fault, *args, wrapped=None):
 def kill_workers(fault):
     """torchrun would wait 30 s for a worker that is suspended."""
     for process in Run(f"runs/{fault}").refresh().processes:
-        if process.timeline.stopped:
+        if process.timeline.liveness.is_suspended:
             os.kill(process.timeline.job.pid, signal.SIGKILL)
 
 

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recorders.config.load import load_config
-from recorders.config.schema import Config, check_run_name
+from recorders.config.schema import Config
 from recorders.job.identity import detect_role, identify
+from recorders.job.run_name import check_run_name
 from recorders.job.slurm.hostlist import expand_hosts
 from tests.support import ROOT, python
 

@@ -35,7 +35,7 @@ class Rank:
         )
         self.now, self.entries, self.marks = start, [], marks
         self.running = self.stopped = False
-        self.salvaged, self.stacks = True, ""
+        self.is_recovered, self.stacks = True, ""
         self.add(Event.START_JOB)
 
     def add(self, event, step=None, name=None, **details):
@@ -100,7 +100,7 @@ class Rank:
             now_ns=round(self.now * 1e9) if self.running else None,
             is_current=self.stopped,
             is_suspended=self.stopped,
-            is_recovered=self.salvaged,
+            is_recovered=self.is_recovered,
             stacks=self.stacks,
         )
         timeline.observe(liveness)

@@ -8,7 +8,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from recorders.analysis.timeline.timeline import Header
+from recorders.analysis.timeline.header import Header
 from recorders.events import PHASES, Entry, Event
 from recorders.job.model import Job
 from recorders.journal.file_names import new_id
@@ -66,7 +66,7 @@ class Scenario:
 
 
 @dataclass
-class Bill:
+class TrueIncident:
     """An incident as it really was, in nanoseconds."""
 
     kind: str
@@ -84,7 +84,7 @@ class History:
     #: The leader's processes, each a header and entries with times on its own clock.
     processes: list = field(default_factory=list)
     nanoseconds: Counter = field(default_factory=Counter)
-    bills: list = field(default_factory=list)
+    incidents: list = field(default_factory=list)
     outcomes: list = field(default_factory=list)
     accelerator_hours: float = 0.0
     checkpoints: int = 0
@@ -115,7 +115,7 @@ class _Step:
     first: bool
     #: Seconds.
     typical: float
-    own: int = 0
+    self_ns: int = 0
     stalled: bool = False
 
 
@@ -128,8 +128,8 @@ class _Job:
         #: The next step after a restore, and each step that stands, with its productive time.
         self.resume, self.kept = 0, []
         self.samples = Counter()
-        #: Who pays for getting going again, and for steps that are done again.
-        self.restarting = self.payer = None
+        #: The incidents that start-up, and steps that are done again, belong to.
+        self.restarting = self.redoing = None
 
     def run(self):
         history = self.history
@@ -143,7 +143,7 @@ class _Job:
             size = self.fate.choice(self.plan.world_sizes)
             history.outcomes.append(self.attempt(size))
             history.accelerator_hours += size * (self.now - began) / 3600e9
-        history.nanoseconds["productive"] = sum(own for _, own in self.kept)
+        history.nanoseconds["productive"] = sum(self_ns for _, self_ns in self.kept)
         assert history.nanoseconds.total() == self.now
         return history
 
@@ -217,11 +217,11 @@ class _Job:
         plan, history = self.plan, self.history
         self.finish_step()
         if self.rolling_back:
-            self.payer = Bill("rollback", len(history.outcomes), restore=self.restored)
-            history.bills.append(self.payer)
+            self.redoing = TrueIncident("rollback", len(history.outcomes), restore=self.restored)
+            history.incidents.append(self.redoing)
         if self.rolling_back or not self.stepped:
             while self.kept and self.kept[-1][0] >= number:
-                self.waste(self.kept.pop()[1], self.payer)
+                self.waste(self.kept.pop()[1], self.redoing)
         self.rolling_back, self.restored = False, 0
         self.record(Event.START_STEP, number)
         typical = plan.step
@@ -238,28 +238,28 @@ class _Job:
         if plan.end_step:
             self.record(Event.END_STEP, number)
             self.finish_step()
-            self.book("other", self.wait(round(plan.unlabelled * SECOND)))
+            self.count("other", self.wait(round(plan.unlabelled * SECOND)))
 
     def finish_step(self, died=None):
         step, self.current = self.current, None
         if step is None:
             return
-        own = step.own
+        self_ns = step.self_ns
         if step.first and not step.stalled:
-            excess = max(0, own - round(step.typical * SECOND))
+            excess = max(0, self_ns - round(step.typical * SECOND))
             self.history.nanoseconds["program_startup"] += excess
             if self.restarting:
                 self.restarting.startup += excess
-            own -= excess
+            self_ns -= excess
         if died:
-            self.waste(own, died)
+            self.waste(self_ns, died)
         else:
-            self.kept.append((step.number, own))
+            self.kept.append((step.number, self_ns))
 
-    def waste(self, own, bill):
-        self.history.nanoseconds["wasted_progress"] += own
-        bill.redone += own
-        bill.redone_steps += 1
+    def waste(self, self_ns, incident):
+        self.history.nanoseconds["wasted_progress"] += self_ns
+        incident.redone += self_ns
+        incident.redone_steps += 1
 
     def phase(self, name, inner=(), close=True):
         start, end = PHASES.get(name, _CUSTOM)
@@ -291,16 +291,16 @@ class _Job:
         stuck = bar + round(plan.stall * dice.uniform(0.5, 1.5) * SECOND) if known else 0
         if stuck and dice.random() < plan.stalls and self.now + stuck < self.fuse:
             self.stall(name, typical, stuck)
-            bill = Bill("stall", len(self.history.outcomes), notice=stuck - typical)
-            self.history.bills.append(bill)
+            incident = TrueIncident("stall", len(self.history.outcomes), notice=stuck - typical)
+            self.history.incidents.append(incident)
         elif self.now + length <= self.fuse:
-            self.book(name, self.wait(length))
+            self.count(name, self.wait(length))
         elif stuck and self.hangs:
             self.stall(name, typical, stuck)
             self.notice = stuck - typical
             raise _Death
         else:
-            self.book(name, self.wait(max(0, round(self.fuse) - self.now)))
+            self.count(name, self.wait(max(0, round(self.fuse) - self.now)))
             raise _Death
 
     def stall(self, name, typical, length):
@@ -309,7 +309,7 @@ class _Job:
             self.record(Event.HEARTBEAT)
         self.wait(length % (60 * SECOND))
         self.history.nanoseconds["stall"] += length - typical
-        self.book(name, typical)
+        self.count(name, typical)
         if name == "step":
             self.current.stalled = True
 
@@ -317,9 +317,9 @@ class _Job:
         self.now += length
         return length
 
-    def book(self, name, length):
+    def count(self, name, length):
         if name == "step":
-            self.current.own += length
+            self.current.self_ns += length
             return
         custom = name if name == "other" or name in PHASES else f"custom:{name}"
         self.history.nanoseconds["program_startup" if name == "compilation" else custom] += length
@@ -341,12 +341,12 @@ class _Job:
                 self.ended(name)
             self.record(Event.FAILURE, details={"type": "RuntimeError", "message": "simulated"})
             self.record(Event.END_JOB)
-        bill = Bill("restart", index, notice=self.notice)
-        self.finish_step(died=bill)
-        self.history.bills.append(bill)
-        self.restarting = bill
+        incident = TrueIncident("restart", index, notice=self.notice)
+        self.finish_step(died=incident)
+        self.history.incidents.append(incident)
+        self.restarting = incident
         if self.stepped:
-            self.payer = bill
+            self.redoing = incident
 
     def record(self, event, step=None, **more):
         if self.events:

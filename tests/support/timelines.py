@@ -5,8 +5,9 @@ import itertools
 
 from recorders import _encoding
 from recorders.analysis.summarize import build_summary, leader_of
+from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.settings import Rates, StallLimits
-from recorders.analysis.timeline.timeline import Header, Liveness, Timeline
+from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.events import PHASES, Entry, Event
 from recorders.job.model import Job
 from recorders.journal.file_names import new_id
@@ -113,7 +114,7 @@ def spent(summary):
     return {name: seconds for name, seconds in summary.seconds.items() if seconds}
 
 
-def bill(incident):
+def parts_of(incident):
     """Notice, downtime, start-up, restore and redone."""
     parts = ("notice", "downtime", "startup", "restore", "redone")
     return tuple(getattr(incident, f"{part}_seconds") for part in parts)

@@ -14,7 +14,7 @@ from trainer_hooks._common.device_clock import DeviceClock, Done
 from trainer_hooks._common.event_queue import EventQueue, loggable
 from trainer_hooks._common.session import guarded
 
-__all__ = ["StepTracker", "Steps", "loggable", "record_values", "report_doubt"]
+__all__ = ["StepTracker", "loggable", "record_values", "report_doubt"]
 
 _T = TypeVar("_T")
 _log = logging.getLogger("recorders")
@@ -264,6 +264,3 @@ class StepTracker:
         if now_ns - self._tied_ns > _TIE_INTERVAL_NS:
             self._tied_ns = now_ns
             self.events.add(None, device_event=self.events.place_timed())
-
-
-Steps = StepTracker

@@ -15,10 +15,7 @@ from torch.compiler import is_compiling
 from trainer_hooks._common.patches import Patches
 from trainer_hooks._common.session import guarded
 from trainer_hooks._common.steps import StepTracker
-from trainer_hooks._torch.devices import steps_on
-from trainer_hooks._torch.rank_waits import ddp_of, known_rank, marks_waits, waiting_calls
-
-__all__ = ["ModelHook", "Sections", "ddp_of", "known_rank", "marks_waits", "steps_on"]
+from trainer_hooks._torch.rank_waits import ddp_of, waiting_calls
 
 #: Backward starts at whichever output the loss came from. Models put that among the first.
 _MAX_OUTPUTS = 8

@@ -171,10 +171,6 @@ def exit_cause_of(ledger: AttemptLedger) -> ExitCause | None:
     return _from_exception(ledger, caught[-1]) if caught else cause
 
 
-death_of = exit_cause_of
-last_sign = last_event_ns
-
-
 def _last_step_start_ns(ledger: AttemptLedger) -> int:
     # The job's end closes an open step, and that is no progress.
     if ledger.state.end and ledger.progress == ledger.state.end.time:

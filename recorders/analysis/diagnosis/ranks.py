@@ -14,7 +14,6 @@ from recorders.analysis.diagnosis.exit_cause import (
     exit_cause_of,
     last_event_ns,
 )
-from recorders.analysis.diagnosis.phrases import ranges as ranges
 from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
 from recorders.analysis.timeline.histogram import median
 from recorders.analysis.timeline.state import OTHER
@@ -142,9 +141,6 @@ def flush_ns_of(ledger: AttemptLedger) -> int:
     if seconds is None:
         seconds = (header.silence_seconds - _OLD_SILENCE_SECONDS) / 2
     return round(max(0.0, seconds) * SECOND)
-
-
-drain_of = flush_ns_of
 
 
 def worlds(ranks: Mapping[RankKey, RankLedger]) -> dict[str, int]:

@@ -49,16 +49,16 @@ def stack_groups(attempts: Sequence[RankAttempt]) -> list[StackGroup]:
             dumps[attempt] = found.text
         else:
             by_frames["\n".join(re.findall(r'File ".*', found.text))].append(attempt)
-    groups = [*by_frames.values(), *(members for members, _ in group_stacks(dumps))]
+    groups = [*by_frames.values(), *(group for group, _ in group_stacks(dumps))]
     return [
         StackGroup(
-            ranks=sorted({attempt.key for attempt in members}),
-            hosts=sorted({attempt.job.host for attempt in members} - {""}),
-            occasion=saved[members[0]].occasion,
-            user_line=saved[members[0]].user_line,
-            stacks=saved[members[0]].text,
+            ranks=sorted({attempt.key for attempt in group}),
+            hosts=sorted({attempt.job.host for attempt in group} - {""}),
+            occasion=saved[group[0]].occasion,
+            user_line=saved[group[0]].user_line,
+            stacks=saved[group[0]].text,
         )
-        for members in sorted(groups, key=len)
+        for group in sorted(groups, key=len)
     ]
 
 

@@ -197,8 +197,3 @@ class RankLedger:
     period: tuple[float, float]
     #: In a training process: where the sums of its earlier attempts are kept between summaries.
     cache: Any = field(default=None, compare=False, repr=False)
-
-    @property
-    def accounts(self) -> list[AttemptLedger]:
-        """The earlier name of `attempts`."""
-        return self.attempts

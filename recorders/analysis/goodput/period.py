@@ -151,7 +151,7 @@ class Period:
         for since, until in self.included(low, high):
             if since <= self._ends[index] and until >= self.first_offset(index):
                 self._add_time_before(share, since, until)
-                self._add_own_time(share, since, until)
+                self._add_time_within(share, since, until)
         return share
 
     def _add_time_before(self, share: Share, low: int, high: int) -> None:
@@ -165,7 +165,7 @@ class Period:
             capacity = capacity_at(attempt, share.rates, attempt.start.time)
             share.add(capacity, {"restart": downtime_ns, LAUNCH_CATEGORY: launch_ns})
 
-    def _add_own_time(self, share: Share, low: int, high: int) -> None:
+    def _add_time_within(self, share: Share, low: int, high: int) -> None:
         attempt = share.attempt
         offset = self.start_offset(share.index)
         since_ns = min(attempt.until, attempt.start.time + max(0, low - offset))

@@ -79,11 +79,6 @@ class RecordDispatcher:
             _encoding.LENGTH: self._set_length,
         }
 
-    @property
-    def clockwork(self) -> SpanTracker:
-        """The earlier name of `tracker`."""
-        return self.tracker
-
     def feed(self, batch: Batch) -> None:
         """Read the records of the batch that have not been read yet."""
         state = self.state

@@ -175,7 +175,7 @@ class PaceSampler:
 
 
 def _is_wanted(name: str) -> bool:
-    """Return whether it can come with every step. Saves and evaluations keep their own time."""
+    """Return whether it can come with every step. Saves and evaluations are timed apart."""
     return name == "data_loading" or name.startswith((SECTION, AMOUNT, CUSTOM))
 
 

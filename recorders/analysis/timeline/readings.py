@@ -138,8 +138,8 @@ class Series:
         by_slice = itertools.groupby(older, lambda point: (point.mono_ns - origin_ns) // slice_ns)
         kept = []
         end = 0
-        for _, members in by_slice:
-            group = list(members)
+        for _, in_slice in by_slice:
+            group = list(in_slice)
             end += len(group)
             mean = self.mean(group[0].mono_ns, points[end].mono_ns) if self._is_averaged else None
             kept.append(group[-1] if mean is None else group[0]._replace(value=mean))

@@ -36,8 +36,6 @@ from recorders.events import Event
 from recorders.job.model import Job
 from recorders.summary import StepTimes
 
-__all__ = ["SECTION", "Header", "Liveness", "Part", "Replay", "Rollup", "Timeline"]
-
 #: A rollup is due after this many records or this long. The first bounds what a reader replays.
 #: The second bounds the error of a window whose edge must be interpolated.
 ROLLUP_RECORDS = 4096
@@ -112,7 +110,7 @@ class Timeline:
     def _use(self, state: State) -> None:
         self.state = state
         self._tracker = SpanTracker(self.header.limits, state)
-        self.meter = RecordDispatcher(self._tracker)
+        self._dispatcher = RecordDispatcher(self._tracker)
 
     # The process.
 
@@ -123,7 +121,7 @@ class Timeline:
     @property
     def notes(self) -> list[Note]:
         """Its failures, exits, stalls and recoveries, oldest first."""
-        return self._notes + self.meter.notes
+        return self._notes + self._dispatcher.notes
 
     @property
     def last_seen_ns(self) -> int:
@@ -134,11 +132,6 @@ class Timeline:
     def now(self) -> int | None:
         """The present, or None if the process is over."""
         return self.liveness.now_ns
-
-    @property
-    def stopped(self) -> bool:
-        """Whether the process is suspended."""
-        return self.liveness.is_suspended
 
     def observe(self, liveness: Liveness) -> None:
         """Say whether the process runs, and what else is known of it apart from its records."""
@@ -158,7 +151,7 @@ class Timeline:
 
     def feed(self, batch: Batch) -> None:
         """Read the next batch. Records that have been read before are skipped."""
-        self.meter.feed(batch)
+        self._dispatcher.feed(batch)
         # A replay needs no deferred values, so they are not kept.
         self._pending.append(replace(batch, late=()) if batch.late else batch)
         for attempt, stalls in self._tracker.settled:
@@ -166,17 +159,17 @@ class Timeline:
             for stall in stalls:
                 self.stall_archive.add(attempt, stall)
         self._tracker.settled.clear()
-        for note in self.meter.reading_notes:
+        for note in self._dispatcher.reading_notes:
             self._archive_notes.append(note)
             self.readings.add(note)
-        self.meter.reading_notes.clear()
-        if self.meter.revised_row is not None:
-            self._pace.revise(self.meter.revised_row)
-            self.meter.revised_row = None
+        self._dispatcher.reading_notes.clear()
+        if self._dispatcher.revised_row is not None:
+            self._pace.revise(self._dispatcher.revised_row)
+            self._dispatcher.revised_row = None
 
     def add_note(self, event: Event, mono_ns: int, details: Mapping[str, Any]) -> None:
         """Read an event that is in no batch, such as an exit that a reader found out about."""
-        self.meter.note(event, mono_ns, details)
+        self._dispatcher.note(event, mono_ns, details)
 
     @property
     def reached(self) -> tuple[int, int]:
@@ -212,7 +205,7 @@ class Timeline:
             before=self._rolled_reached,
             after=self.reached,
             mark=totals,
-            notes=self.meter.notes + self._archive_notes,
+            notes=self._dispatcher.notes + self._archive_notes,
             owns=step_ns,
             jumps=array("q", [number for jump in tracker.jumps for number in jump]),
             parts=parts,
@@ -220,8 +213,8 @@ class Timeline:
         )
         state_before = self._rolled_state
         batches = self._pending
-        self.meter.notes = []
-        self.meter.amount_parts = {}
+        self._dispatcher.notes = []
+        self._dispatcher.amount_parts = {}
         tracker.jumps = []
         self._pending = []
         self._archive_notes = []
@@ -276,7 +269,7 @@ class Timeline:
         }
 
     def _fresh_amounts(self) -> dict[str, Part]:
-        return self.meter.amount_parts if self.job.leader else {}
+        return self._dispatcher.amount_parts if self.job.leader else {}
 
     def _add(self, rollup: Rollup, replay: Replay | None) -> None:
         spans = {name: part for name, part in rollup.parts.items() if not name.startswith(AMOUNT)}

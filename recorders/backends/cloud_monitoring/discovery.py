@@ -15,7 +15,7 @@ from recorders.errors import RecordersError
 _log = logging.getLogger("recorders")
 
 #: On GKE the metadata server may refuse a pod's first requests.
-_PATIENCE_SECONDS = 15.0
+_GRACE_SECONDS = 15.0
 _MAX_RETRY_SECONDS = 600.0
 _TIMEOUT_SECONDS = 1.0
 
@@ -95,7 +95,7 @@ class Discovery:
         self._emulator = emulator
         self._host = None if self._known.project and self._known.zone else _metadata_host(environ)
         self._client: Client | None = None
-        self._patient_until = 0.0
+        self._grace_ends_at = 0.0
         self._began = self._retry_at = time.monotonic()
         self._problem = ""
 
@@ -124,7 +124,7 @@ class Discovery:
     def _log_in(self) -> Client:
         credentials, project = find_credentials()
         self._known = self._known.filled(project=project)
-        self._patient_until = time.monotonic() + _PATIENCE_SECONDS
+        self._grace_ends_at = time.monotonic() + _GRACE_SECONDS
         return Client(credentials=credentials)
 
     def _locate(self, *, final: bool) -> Place | None:
@@ -133,7 +133,7 @@ class Discovery:
             try:
                 place = _from_metadata(place, self._host)
             except (OSError, ValueError, http.client.HTTPException):
-                if not final and time.monotonic() < self._patient_until:
+                if not final and time.monotonic() < self._grace_ends_at:
                     return None
         if not place.project:
             raise RecordersError(

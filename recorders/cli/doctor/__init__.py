@@ -19,10 +19,11 @@ from rich.text import Text
 from recorders._text import printable
 from recorders.cli.doctor.checks import start_checks
 from recorders.config.load import load_config
-from recorders.config.schema import Config, check_run_name
+from recorders.config.schema import Config
 from recorders.config.secrets import is_secret, mask
 from recorders.errors import RecordersError
 from recorders.job.identity import identify
+from recorders.job.run_name import check_run_name
 from recorders.samplers.registry import selected_samplers
 
 

@@ -120,7 +120,7 @@ def read_series(
     steps = Samples()
     values: defaultdict[str, Samples] = defaultdict(Samples)
     attempts_by_timeline = defaultdict(list)
-    for number, attempt in enumerate(run.leader_ledger.accounts):
+    for number, attempt in enumerate(run.leader_ledger.attempts):
         attempts_by_timeline[attempt.timeline].append((number, attempt))
     total = sum(timeline.state.next for timeline in attempts_by_timeline)
     done = 0

@@ -34,7 +34,7 @@ def test_the_incident_names_the_rank_that_failed_first_and_not_the_leaders_error
     ranks[3].into(10, "forward").raises("the loss is NaN", "forward", "ValueError")
     for rank in but(ranks, 3):
         rank.into(10, "sync").wait(1).raises(LOST, "sync")
-    assert [bill.cause for bill in summary(ranks).incidents] == ["crash of rank 3"]
+    assert [incident.cause for incident in summary(ranks).incidents] == ["crash of rank 3"]
 
 
 @pytest.mark.parametrize("skew", [0, -60, 60])
@@ -77,7 +77,7 @@ def test_silent_ranks_at_one_place_are_not_told_apart_by_chance():
 
 def test_a_journal_that_is_a_drain_behind_does_not_make_its_rank_the_first():
     ranks = job(steps=9)
-    ranks[0].salvaged = ranks[1].salvaged = False
+    ranks[0].is_recovered = ranks[1].is_recovered = False
     ranks[1].step(9)
     ranks[2].step(9).into(10, "sync").raises(LOST, "sync")
     ranks[3].step(9).into(10, "forward").raises("out of memory", "forward")
@@ -88,7 +88,7 @@ def test_ranks_whose_last_events_are_unknown_are_only_suspects():
     ranks = job(steps=9)
     ranks[0].step(9).into(10, "sync").raises(LOST, "sync")
     ranks[1].step(9).into(10, "sync").raises(LOST, "sync")
-    ranks[2].salvaged = ranks[3].salvaged = False
+    ranks[2].is_recovered = ranks[3].is_recovered = False
     ranks[3].step(9)
     finding = only(ranks)
     assert (finding.rank, finding.host) == (None, "n1")
@@ -96,14 +96,14 @@ def test_ranks_whose_last_events_are_unknown_are_only_suspects():
     assert "look at that host" in finding.message
 
 
-@pytest.mark.parametrize("salvaged", [True, False])
-def test_a_job_killed_at_once_has_no_culprit(salvaged):
+@pytest.mark.parametrize("is_recovered", [True, False])
+def test_a_job_killed_at_once_has_no_culprit(is_recovered):
     ranks = job(host="n0")
     ranks[0].into(10, "forward")
     for rank in ranks[1:]:
         rank.into(10, "sync", forward=0.49)
     for rank in ranks:
-        rank.salvaged = salvaged
+        rank.is_recovered = is_recovered
     finding = only(ranks)
     assert (finding.rank, finding.step) == (None, 10)
     assert "No single rank" in finding.message

@@ -205,7 +205,7 @@ def test_the_leaders_long_phase_raises_no_alarm_in_the_ranks_that_wait(marks, ph
 
 
 @pytest.mark.parametrize(("seconds", "timeout"), [(1900, False), (600, True)])
-def test_a_checkpoint_is_a_hang_beyond_its_own_limit_or_the_others_patience(seconds, timeout):
+def test_a_checkpoint_is_a_hang_beyond_its_own_limit_or_the_others_limit(seconds, timeout):
     leader, *others = ranks = job()
     leader.enter("checkpoint_save").wait(seconds + 1)
     for rank in others:
@@ -255,7 +255,7 @@ def test_senseless_histories_give_sound_findings():
                     ]
                 )
                 method(*arguments)
-            rank.running, rank.stopped, rank.salvaged = (rng.random() < 0.3 for _ in range(3))
+            rank.running, rank.stopped, rank.is_recovered = (rng.random() < 0.3 for _ in range(3))
             rank.stacks = rng.choice(["", "", "Timeout (0:01:15)!\n", "Timeout (nan:inf)"])
             ranks.append(rank)
         found = summary(ranks)

@@ -51,7 +51,7 @@ def test_hours_and_money_follow_the_capacity_within_an_attempt():
     assert summary.attempts[0].accelerators == approx(1360 / 60)
 
 
-def test_a_window_has_the_capacity_of_its_own_time():
+def test_a_window_has_the_capacity_of_the_time_that_it_covers():
     summary = summarize(elastic(), since=5, until=15)
     assert summary.accelerator_hours * 3600 == approx(160 + 80)
     assert summary.capacity["slices"] == 2

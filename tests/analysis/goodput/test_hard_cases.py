@@ -101,7 +101,7 @@ def test_a_rollback_beyond_what_a_training_process_keeps_is_nearly_exact(monkeyp
 
 
 def many(kind, count):
-    """That many of one kind of trouble, with eight steps between one and the next."""
+    """That many of one kind of incident, with eight steps between one and the next."""
     # With a limit of their own, stalls at a steady period are not taken for recurring work.
     limits = StallLimits(stall_limits={"step": 60})
     processes = [Process(window_seconds=(600, 10**7), limits=limits)]
@@ -137,7 +137,7 @@ def lines_run(action):
 
 
 @pytest.mark.parametrize("kind", ["attempts", "attempts in a process", "stalls", "rollbacks"])
-def test_the_work_of_a_summary_grows_in_step_with_the_trouble(kind):
+def test_the_work_of_a_summary_grows_in_step_with_the_number_of_incidents(kind):
     work = []
     for count in (50, 400):
         timelines = [timeline(process, size=10**6) for process in many(kind, count)]

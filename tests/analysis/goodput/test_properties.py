@@ -12,6 +12,7 @@ from recorders import _encoding
 from recorders._encoding import RECORD, Batch
 from recorders.analysis.timeline import timeline as timeline_module
 from recorders.analysis.timeline.settings import StallLimits
+from recorders.analysis.timeline.state import snapshot
 from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.events import Event
 from recorders.journal import format
@@ -85,10 +86,10 @@ def chopped(process, dice):
             first = end
 
 
-def sealed_at_random(process, dice, bounded=False):
+def rolled_up_at_random(process, dice, bounded=False):
     """Also returns each rollup, as a reader would get it, with the means to replay it."""
     result, rollups, batches = Timeline(process.header, bounded=bounded), [], []
-    before = timeline_module.snapshot(result.state)
+    before = snapshot(result.state)
     for batch in [*chopped(process, dice), None]:
         if batch:
             result.feed(batch)
@@ -150,7 +151,7 @@ def test_windows_add_up_where_a_training_process_has_forgotten_the_detail(
 ):
     monkeypatch.setattr(timeline_module, "_KEPT_RECORDS", 5)
     monkeypatch.setattr(timeline_module, "_KEPT_ROWS", 2)
-    timelines = [sealed_at_random(process, dice, bounded=True)[0] for process in processes]
+    timelines = [rolled_up_at_random(process, dice, bounded=True)[0] for process in processes]
     assert_windows_add_up(timelines, borders(processes, dice, 4))
 
 
@@ -160,8 +161,8 @@ def test_incidents_never_overlap_and_hold_no_productive_time(processes):
     summary = summarize(*processes)
     for incident in summary.incidents:
         assert min(v for k, v in vars(incident).items() if k.endswith("seconds")) >= 0
-    billed = sum(incident.seconds for incident in summary.incidents)
-    assert billed <= summary.elapsed_seconds - summary.seconds["productive"] + 1e-6
+    in_incidents = sum(incident.seconds for incident in summary.incidents)
+    assert in_incidents <= summary.elapsed_seconds - summary.seconds["productive"] + 1e-6
     for part, category in (("redone", "wasted_progress"), ("downtime", "restart")):
         paid = sum(getattr(incident, f"{part}_seconds") for incident in summary.incidents)
         assert abs(paid - summary.seconds[category]) < 1e-6
@@ -172,8 +173,8 @@ def test_incidents_never_overlap_and_hold_no_productive_time(processes):
 @example(mess(5_124_654_614_244_139_630_329_856, [42]), random.Random(0))  # A gap in a first step.
 def test_chunks_rollups_and_order_of_reading_change_nothing(processes, dice):
     plain = [timeline(process) for process in processes]
-    sealed, rollups = zip(*(sealed_at_random(p, dice) for p in processes), strict=True)
-    live = [sealed_at_random(process, dice, bounded=True)[0] for process in processes]
+    rolled_up, rollups = zip(*(rolled_up_at_random(p, dice) for p in processes), strict=True)
+    live = [rolled_up_at_random(process, dice, bounded=True)[0] for process in processes]
     adopted = [Timeline(process.header) for process in processes]
     for found, taken, process in zip(adopted, rollups, processes, strict=True):
         # A reader takes the rollups that there are, and the records after them.
@@ -183,7 +184,7 @@ def test_chunks_rollups_and_order_of_reading_change_nothing(processes, dice):
         found.observe(Liveness())
     for since, until in [(None, None), borders(processes, dice, 2)]:
         expected = summarize(*plain, since=since, until=until)
-        for timelines in (sealed, adopted, plain[::-1]):
+        for timelines in (rolled_up, adopted, plain[::-1]):
             assert summarize(*timelines, since=since, until=until) == expected
         # A training process keeps no columns of sections, so it may place a hang less exactly.
         found = summarize(*live, since=since, until=until)

@@ -9,7 +9,7 @@ from recorders.analysis.goodput import breakdown
 from recorders.analysis.goodput.build import build_rank_ledger
 from recorders.analysis.timeline.settings import StallLimits
 from recorders.analysis.timeline.timeline import Liveness
-from tests.support.timelines import Process, bill, running, spent, summarize, timeline
+from tests.support.timelines import Process, parts_of, running, spent, summarize, timeline
 
 both_ways = pytest.mark.parametrize("end_step", [True, False], ids=["END_STEP", "no END_STEP"])
 
@@ -90,7 +90,7 @@ def test_steps_done_again_after_an_older_checkpoint_are_lost_once(end_step):
     assert summary.goodput == 120 / 170
     assert (summary.kept_steps, summary.redone_steps, summary.disruptions) == (120, 20, 1)
     assert [(a.first_step, a.last_step) for a in summary.attempts] == [(1, 100), (81, 120)]
-    assert bill(summary.incidents[0]) == (0, 30, 0, 0, 20)
+    assert parts_of(summary.incidents[0]) == (0, 30, 0, 0, 20)
 
 
 def test_an_attempt_wastes_the_work_of_all_before_it():
@@ -101,7 +101,11 @@ def test_an_attempt_wastes_the_work_of_all_before_it():
         Process(85).steps(21, 30).end(),
     )
     assert spent(summary) == {"productive": 30, "wasted_progress": 60, "accelerator_init": 5}
-    assert [bill(i) for i in summary.incidents] == [(0, 0, 0, 0, 10), (0, 0, 5, 0, 50), (0,) * 5]
+    assert [parts_of(i) for i in summary.incidents] == [
+        (0, 0, 0, 0, 10),
+        (0, 0, 5, 0, 50),
+        (0,) * 5,
+    ]
     assert (summary.last_step, summary.last_productive_step) == (30, 30)
 
 
@@ -122,13 +126,13 @@ def test_going_back_after_a_restore_is_a_rollback(end_step):
     process = Process(end_step=end_step).steps(1, 30).phase("checkpoint_restore", 7).steps(21, 40)
     summary = summarize(process.end())
     assert spent(summary) == {"productive": 40, "wasted_progress": 10, "checkpoint_restore": 7}
-    assert [(i.kind, i.step, bill(i)) for i in summary.incidents] == [
+    assert [(i.kind, i.step, parts_of(i)) for i in summary.incidents] == [
         ("rollback", 30, (0, 0, 0, 7, 10))
     ]
     assert (summary.disruptions, len(summary.attempts)) == (1, 1)
 
 
-def test_a_restore_that_stalls_is_on_one_bill():
+def test_a_restore_that_stalls_counts_in_one_incident():
     process = Process(limits=StallLimits(stall_limits={"checkpoint_restore": 100})).steps(1, 30)
     summary = summarize(process.phase("checkpoint_restore", 500).steps(21, 40).end())
     assert {i.kind: i.seconds for i in summary.incidents} == {"stall": 400, "rollback": 110}
@@ -219,7 +223,7 @@ def test_attempts_that_hang_while_starting_are_judged_by_the_one_that_does_not()
     hung = [Process(at).phase("accelerator_init", 2020).fail().end() for at in (0, 2020)]
     summary = summarize(*hung, Process(4040).phase("accelerator_init", 20).steps(1, 9).end())
     assert spent(summary) == {"productive": 9, "accelerator_init": 60, "stall": 4000}
-    assert [bill(incident) for incident in summary.incidents] == [(2000, 0, 20, 0, 0)] * 2
+    assert [parts_of(incident) for incident in summary.incidents] == [(2000, 0, 20, 0, 0)] * 2
 
 
 def test_samples_span_attempts():
@@ -237,7 +241,7 @@ def test_a_hang_until_death_is_the_time_to_notice():
     second = Process(721).phase("accelerator_init", 20).phase("checkpoint_restore", 5)
     summary = summarize(first, second.step(11, 31).steps(12, 30).end())
     (incident,) = summary.incidents
-    assert (bill(incident), incident.seconds) == ((600, 100, 50, 5, 11), 766)
+    assert (parts_of(incident), incident.seconds) == ((600, 100, 50, 5, 11), 766)
     assert (incident.time - summary.start, incident.step, incident.cause) == (21, 21, "killed")
     assert incident.seconds == summary.elapsed_seconds - summary.seconds["productive"]
 
@@ -250,10 +254,10 @@ def test_a_phase_that_hangs_and_then_raises_is_the_time_to_notice():
     assert (incident.kind, incident.cause, incident.seconds) == ("restart", "RuntimeError", 600)
 
 
-def test_a_hang_in_unlabelled_time_stays_other_and_is_on_the_bill():
+def test_a_hang_in_unlabelled_time_stays_other_and_counts_in_the_incident():
     summary = summarize(Process().steps(1, 10).wait(4000).beat())
     assert spent(summary) == {"productive": 10, "other": 4000}
-    assert bill(summary.incidents[0]) == (4000, 0, 0, 0, 0)
+    assert parts_of(summary.incidents[0]) == (4000, 0, 0, 0, 0)
 
 
 def test_a_stuck_job_is_one_stall_each_time_and_a_long_checkpoint_has_its_own_limit():
@@ -450,7 +454,7 @@ def test_going_back_after_initialising_again_is_a_rollback(phase):
     summary = summarize(process.end())
     (incident,) = summary.incidents
     assert (incident.kind, incident.cause) == ("rollback", "reinitialization")
-    assert bill(incident) == (0, 0, 47, 0, 10)
+    assert parts_of(incident) == (0, 0, 47, 0, 10)
     assert incident.seconds == summary.elapsed_seconds - summary.seconds["productive"]
 
 
@@ -500,7 +504,7 @@ def test_the_time_after_the_new_process_began_is_start_up(age, downtime):
     startup = 100 - downtime
     assert summary.seconds["restart"] == downtime
     assert summary.seconds["training_preparation"] == summary.attempts[1].launch_seconds == startup
-    assert bill(summary.incidents[0]) == (0, downtime, startup, 0, 0)
+    assert parts_of(summary.incidents[0]) == (0, downtime, startup, 0, 0)
 
 
 # A wait between steps.
@@ -515,7 +519,7 @@ def test_a_diagnosed_wait_between_steps_is_a_stall_in_full(waited, claimed):
     attempt = replace(ledger.attempts[0], final_wait_ns=claimed * 10**9)
     summary = breakdown.summarize(process.header.job, replace(ledger, attempts=[attempt]))
     assert spent(summary) == {"productive": 10, "other": 10, "stall": waited}
-    assert bill(summary.incidents[0]) == (waited, 0, 0, 0, 0)
+    assert parts_of(summary.incidents[0]) == (waited, 0, 0, 0, 0)
 
 
 # Unsaved work.
@@ -564,4 +568,4 @@ def test_a_collective_that_times_out_between_steps_is_a_stall_though_the_job_the
         process.record(Event.FAILURE, details={"type": "DistBackendError", "message": message})
     summary = summarize(*(process.end() for process in ranks))
     assert spent(summary) == {"productive": 200, "stall": 600}
-    assert bill(summary.incidents[0]) == (600, 0, 0, 0, 0)
+    assert parts_of(summary.incidents[0]) == (600, 0, 0, 0, 0)

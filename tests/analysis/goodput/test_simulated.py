@@ -7,7 +7,7 @@ import pytest
 
 import recorders
 from tests.support.simulator import Scenario, simulate
-from tests.support.timelines import bill, summarize
+from tests.support.timelines import parts_of, summarize
 
 CRASHING = Scenario(steps=1500, between_failures=700)
 EVERYTHING = replace(
@@ -58,17 +58,17 @@ def assert_true(summary, history, scenario):
     slack = 1e-6 + 2 * scenario.skew + 25 * scenario.noise
     # A rollback begins before a stall in its restore, and the simulator notes it after.
     incidents = sorted(summary.incidents, key=attrgetter("kind"))
-    bills = sorted(history.bills, key=attrgetter("kind"))
+    true_incidents = sorted(history.incidents, key=attrgetter("kind"))
     facts = attrgetter("kind", "attempt", "redone_steps")
-    assert list(map(facts, incidents)) == list(map(facts, bills))
-    for incident, true in zip(incidents, bills, strict=True):
+    assert list(map(facts, incidents)) == list(map(facts, true_incidents))
+    for incident, true in zip(incidents, true_incidents, strict=True):
         parts = (true.notice, true.downtime, true.startup, true.restore, true.redone)
-        assert bill(incident) == pytest.approx([part / 1e9 for part in parts], abs=slack)
+        assert parts_of(incident) == pytest.approx([part / 1e9 for part in parts], abs=slack)
 
 
 @pytest.mark.parametrize("end_step", [True, False], ids=["END_STEP", "no END_STEP"])
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_every_category_and_bill_is_the_true_one(name, end_step):
+def test_every_category_and_incident_is_the_true_one(name, end_step):
     scenario = replace(SCENARIOS[name], end_step=end_step)
     for seed in range(10 if name == "everything" else 3):
         history = simulate(scenario, seed)
@@ -86,10 +86,10 @@ def test_without_noise_or_skew_the_ledger_is_right_to_the_nanosecond(rollouts_ev
 
 def test_the_scenarios_hold_what_they_are_meant_to():
     histories = [simulate(EVERYTHING, seed) for seed in range(10)]
-    bills = [b for history in histories for b in history.bills]
+    true_incidents = [true for history in histories for true in history.incidents]
     attempts = [a for history in histories for a in summarize(*history.processes).attempts]
-    assert {b.kind for b in bills} == {"restart", "rollback", "stall"}
-    assert any(b.kind == "restart" and b.notice for b in bills)
+    assert {true.kind for true in true_incidents} == {"restart", "rollback", "stall"}
+    assert any(true.kind == "restart" and true.notice for true in true_incidents)
     assert {a.outcome for a in attempts} == {"completed", "failed", "terminated", "killed"}
     assert any(a.first_step is None for a in attempts)
     assert any(a.first_step is not None and a.first_step == a.last_step for a in attempts)

@@ -1,7 +1,7 @@
 """Finds the ranks that are late in a minority of steps, far more often than their peers.
 
 A step is late if its busy time passes the median of the ranks by some size. How long a pause lasts
-is not known beforehand, so several sizes are tried. Late steps in a row count as one episode, since
+is not known beforehand, so several sizes are tried. Late steps in a row count as one burst, since
 they are not independent.
 """
 
@@ -25,7 +25,7 @@ from recorders.analysis.diagnosis.stragglers.step_table import (
 
 #: The chance that noise alone makes any rank of a table stand out at one size.
 _CHANCE = 0.001
-_LEAST_EPISODES = 5
+_LEAST_BURSTS = 5
 #: A rank must be late this many times as often as its peers.
 _LEAST_RATIO = 2.5
 #: The smallest size is the largest of these: seconds, a share of the step, and deviations.
@@ -118,7 +118,7 @@ def _drop_stalls(table: Table, excess: Floats) -> None:
             excess[row, np.isin(table.steps, [steps, steps + 1])] = 0
 
 
-def _episodes(late: Mask) -> Integers:
+def _bursts(late: Mask) -> Integers:
     counts: Integers = late[:, 0] + np.count_nonzero(late[:, 1:] > late[:, :-1], axis=1)
     return counts
 
@@ -131,10 +131,10 @@ def _outstanding(
     best = np.full(len(rows), math.log(_CHANCE / rank_count))
     found = {}
     size = least
-    while (late := excess > size).sum(1).max() >= _LEAST_EPISODES:
-        counts = _episodes(late)
+    while (late := excess > size).sum(1).max() >= _LEAST_BURSTS:
+        counts = _bursts(late)
         usual = np.sort(counts)[(len(counts) - 1) // 2]
-        is_high = counts >= max(_LEAST_EPISODES, _LEAST_RATIO * usual + 2)
+        is_high = counts >= max(_LEAST_BURSTS, _LEAST_RATIO * usual + 2)
         peers = counts[~is_high]
         for index in map(int, np.flatnonzero(is_high)):
             count = int(counts[index])
