@@ -176,6 +176,7 @@ def test_the_monitor_publishes_to_tensorboard():
 def test_configured_recorders_take_the_monitors_place(monkeypatch):
     monkeypatch.setenv("RECORDERS_RECORDER_TYPE", "log")
     monitor().start_goodput_uploader()
+    goodput.GoodputRecorder("job", "log", True).record_job_start_time()
     summary()
     assert not Path("board").exists()
 
@@ -183,4 +184,5 @@ def test_configured_recorders_take_the_monitors_place(monkeypatch):
 def test_a_destination_that_cannot_be_used_does_not_stop_the_job(caplog):
     with caplog.at_level(logging.WARNING):
         monitor("ftp://host/board").start_goodput_uploader()
+        goodput.GoodputRecorder("job", "log", True).record_job_start_time()
     assert "does not publish to tensorboard" in caplog.text

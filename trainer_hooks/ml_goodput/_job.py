@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from datetime import datetime
 from typing import Any
@@ -20,6 +21,10 @@ _PARTS_OF_REINIT = ("accelerator_init", "training_preparation", "checkpoint_rest
 _CUSTOM_PHASE = (Event.START_CUSTOM_BADPUT_EVENT, Event.END_CUSTOM_BADPUT_EVENT)
 #: A given time may be this far out of order before the report says so.
 _ORDER_TOLERANCE_NS = 10**9
+_TIME_WARNING = (
+    "GoodputRecorder was given a time in the future, before the previous event or before the host "
+    "started, or something that is not a time. The nearest possible time was used."
+)
 
 
 class RecordedJob:
@@ -29,124 +34,161 @@ class RecordedJob:
         self.name = name
         # That library records on the lead host alone, so no other rank will report.
         self._session = Session(run=name, rank=0, world_size=1)
-        self._open_phases: list[str] = []
-        self._latest_ns = 0
+        #: By thread. A loader's thread may be inside a phase while a step starts.
+        self._open_phases: dict[int, list[str]] = {}
+        #: That library pairs custom events whatever their letter case. The first spelling is kept.
+        self._spellings = {name: name for name in PHASES}
+        #: By thread: the time of its latest event.
+        self._latest_ns: dict[int, int] = {}
+        self._start_ns = 0
+        #: The share of JAX's devices that are in active slices.
+        self._active_share = 1.0
         self._has_stepped = False
-        self._has_ended = False
+        self.has_ended = False
 
     @property
     def is_active(self) -> bool:
         """Whether its measurement is running."""
         return self._session.active
 
-    def join(self, moment: Moment = None) -> None:
-        """Starts the measurement unless it is running. Raises ConfigError for a bad config."""
-        if not self.is_active:
-            self._open_phases.clear()
-            self._has_stepped = False
-            self._has_ended = False
-            self._session.start(_monotonic_ns(moment))
+    @property
+    def began_at(self) -> float:
+        """When it began in this process, in epoch seconds."""
+        return time.time() - (time.monotonic_ns() - self._start_ns) / 1e9
 
+    def join(self, moment: Moment) -> None:
+        """Starts the measurement. Raises ConfigError for a bad config."""
+        given_ns = _monotonic_ns(moment)
+        self._start_ns = min(max(1, given_ns or time.monotonic_ns()), time.monotonic_ns())
+        self._session.start(self._start_ns)
+
+    def leave(self) -> None:
+        """Ends the measurement, if this job started it."""
+        self._session.end()
+
+    @guarded
     def start(self, moment: Moment) -> None:
         """Starts the job, or starts it again in the same process."""
-        self.join(moment)
-        if self._has_ended:
-            self._has_ended = False
+        if self.has_ended:
+            self.has_ended = False
             self.record(Event.START_JOB, moment)
         elif self._has_stepped:
             # The program retries after a failure. The phase says that steps may now be redone.
             self.end_open_phases(moment)
             self.start_phase("training_preparation", moment)
             self.end_phase("training_preparation", moment)
+        elif moment is not None:
+            self._place(moment)
         self._has_stepped = False
 
     def end(self, moment: Moment) -> None:
         """Ends the job. The measurement goes on, so that a failure after this is still seen."""
         self.end_open_phases(moment)
         self.record(Event.END_JOB, moment)
-        self._has_ended = True
+        self.has_ended = True
 
     def start_step(self, step: int, moment: Moment) -> None:
         """Starts a step, which lasts until the next one starts."""
-        if not self._has_stepped:
-            self._record_accelerators(moment)
+        if not self._has_stepped and (accelerators := self._accelerators()):
+            self.record(Event.CAPACITY, moment, **accelerators)
         self._has_stepped = True
-        self._open_phases.clear()
+        self._phases().clear()
         self.record(Event.START_STEP, moment, step)
 
+    @guarded
+    def set_slices(self, active: int, total: int, available: int, moment: Moment) -> None:
+        """States the counts of slices, and the accelerators of those that are active."""
+        if int(total) > 0:
+            self._active_share = int(active) / int(total)
+        self.record(
+            Event.CAPACITY,
+            moment,
+            slices=int(active),
+            total_slices=int(total),
+            available_slices=int(available),
+            **self._accelerators() or {},
+        )
+
+    @guarded
     def start_phase(self, name: str, moment: Moment) -> None:
         """Starts a built-in or a custom phase."""
-        if name in _PARTS_OF_REINIT and ELASTIC_REINIT in self._open_phases:
+        name = self._spelling(name)
+        if name in _PARTS_OF_REINIT and ELASTIC_REINIT in self._phases():
             return
-        self._open_phases.append(name)
+        self._phases().append(name)
         self._record_phase(PHASES.get(name, _CUSTOM_PHASE)[0], name, moment)
 
+    @guarded
     def end_phase(self, name: str, moment: Moment) -> None:
-        """Ends a phase, if it is open."""
-        if name in self._open_phases:
-            self._open_phases.remove(name)
-            self._record_phase(PHASES.get(name, _CUSTOM_PHASE)[1], name, moment)
+        """Ends a phase, if it is open. Another thread may have started it."""
+        name = self._spelling(name)
+        for thread in (threading.get_ident(), *self._open_phases):
+            if name in self._open_phases.get(thread, ()):
+                self._open_phases[thread].remove(name)
+                self._record_phase(PHASES.get(name, _CUSTOM_PHASE)[1], name, moment, thread)
+                return
 
     def end_open_phases(self, moment: Moment) -> None:
         """Ends the phases that an exception left open."""
-        for name in self._open_phases[::-1]:
+        for name in self._phases()[::-1]:
             self.end_phase(name, moment)
 
     @guarded
     def add_phase(self, name: str, start_epoch_s: float, seconds: float) -> None:
         """Records a phase that is over already."""
+        end_epoch_s = start_epoch_s + seconds
         self.start_phase(name, start_epoch_s)
-        self.end_phase(name, start_epoch_s + seconds)
+        self.end_phase(name, end_epoch_s)
 
     @guarded
     def record(self, event: Event, moment: Moment, step: int | None = None, **more: Any) -> None:
-        """Records an event, and warns in the report if it cannot have the time that was given."""
+        """Records an event at the nearest possible time to the one that was given."""
+        measurement.record_at(self._place(moment), event, step, **more)
+
+    def _place(self, moment: Moment) -> int:
+        """Returns the time for this thread's next event, and warns if it is not the one given."""
+        thread = threading.get_ident()
         given_ns = _monotonic_ns(moment)
-        self._latest_ns = min(max(given_ns, self._latest_ns), time.monotonic_ns())
-        if abs(self._latest_ns - given_ns) > _ORDER_TOLERANCE_NS:
-            measurement.record(
-                Event.WARNING,
-                message="GoodputRecorder was given a time in the future, before the previous "
-                "event or before the host started. The nearest possible time was used.",
-            )
-        measurement.record_at(self._latest_ns, event, step, **more)
+        now_ns = time.monotonic_ns()
+        earliest_ns = self._latest_ns.get(thread, self._start_ns)
+        placed_ns = now_ns if given_ns is None else min(max(given_ns, earliest_ns), now_ns)
+        if given_ns is None or abs(placed_ns - given_ns) > _ORDER_TOLERANCE_NS:
+            measurement.record(Event.WARNING, message=_TIME_WARNING)
+        self._latest_ns[thread] = placed_ns
+        return placed_ns
+
+    def _phases(self) -> list[str]:
+        return self._open_phases.setdefault(threading.get_ident(), [])
+
+    def _spelling(self, name: object) -> str:
+        text = str(name)
+        return self._spellings.setdefault(text.lower(), text)
 
     @guarded
-    def _record_accelerators(self, moment: Moment) -> None:
-        """States the whole job's accelerators, since the other hosts do not report theirs."""
+    def _accelerators(self) -> dict[str, Any]:
+        """Returns the whole job's accelerators as a detail, since other hosts report none."""
         bridge = sys.modules.get("jax._src.xla_bridge")
         if bridge and bridge.backends_are_initialized() and bridge.default_backend() != "cpu":
-            self.record(Event.CAPACITY, moment, accelerators=bridge.device_count())
+            # JAX counts the devices of the slices that are down too.
+            return {"accelerators": round(bridge.device_count() * self._active_share)}
+        return {}
 
-    def _record_phase(self, event: Event, name: str, moment: Moment) -> None:
-        if name in PHASES:
-            self.record(event, moment)
-        else:
-            self.record(event, moment, name=name)
+    def _record_phase(
+        self, event: Event, name: str, moment: Moment, thread: int | None = None
+    ) -> None:
+        more: dict[str, Any] = {} if name in PHASES else {"name": name}
+        if thread not in (None, threading.get_ident()):
+            more["on_thread"] = thread
+        self.record(event, moment, **more)
 
 
-def _monotonic_ns(moment: Moment) -> int:
+def _monotonic_ns(moment: Moment) -> int | None:
+    """Returns the moment on the monotonic clock, or None if it is not a time."""
     now_ns = time.monotonic_ns()
     if moment is None:
         return now_ns
-    epoch_s = moment.timestamp() if isinstance(moment, datetime) else moment
-    return now_ns - (time.time_ns() - round(epoch_s * 1e9))
-
-
-_latest: RecordedJob | None = None
-
-
-def job_named(name: str, moment: Moment = None) -> RecordedJob:
-    """Returns the running job of that name. A process measures one job at a time."""
-    global _latest
-    if _latest and _latest.name != name:
-        _latest._session.end()
-    if _latest is None or _latest.name != name or not _latest.is_active:
-        _latest = RecordedJob(name)
-        _latest.join(moment)
-    return _latest
-
-
-def running_job() -> RecordedJob | None:
-    """Returns the job that a recorder of this process is writing to, if there is one."""
-    return _latest if _latest and _latest.is_active else None
+    try:
+        epoch_s = moment.timestamp() if isinstance(moment, datetime) else float(moment)
+        return now_ns - (time.time_ns() - round(epoch_s * 1e9))
+    except (TypeError, ValueError, OverflowError, OSError):
+        return None

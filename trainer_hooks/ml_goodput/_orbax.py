@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from trainer_hooks.ml_goodput._job import running_job
+from trainer_hooks.ml_goodput._running import running_job
 
 #: By Orbax's `event_type`: the phase, and what the keys of its start and length begin with.
 _STATISTICS = {
@@ -30,9 +30,10 @@ class CheckpointLogger:
     def log_entry(self, msg: Any, *args: Any, **kwargs: Any) -> None:
         """Records the save or restore that Orbax has just finished."""
         job = running_job()
-        if job is None or not isinstance(msg, Mapping) or msg.get("event_type") not in _STATISTICS:
+        kind = str(msg.get("event_type")) if isinstance(msg, Mapping) else None
+        if job is None or kind not in _STATISTICS:
             return
-        phase, prefix = _STATISTICS[msg["event_type"]]
+        phase, prefix = _STATISTICS[kind]
         start = msg.get(f"{prefix}_start_time")
         seconds = msg.get(f"{prefix}_duration_secs")
         if start is not None and seconds is not None:

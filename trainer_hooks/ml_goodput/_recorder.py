@@ -5,7 +5,8 @@ from __future__ import annotations
 from datetime import datetime
 
 from recorders.measurement import locate_run
-from trainer_hooks.ml_goodput._job import Moment, RecordedJob, job_named
+from trainer_hooks.ml_goodput._job import Moment, RecordedJob
+from trainer_hooks.ml_goodput._running import begin_job, job_for_event, running_job
 
 
 class GoodputRecorder:
@@ -41,13 +42,17 @@ class GoodputRecorder:
         return True
 
     def record_job_start_time(self, start_time: datetime | None = None) -> None:
-        """Starts the job. Call it again in each process that continues the run."""
-        if job := self._job(start_time):
-            job.start(start_time)
+        """Starts the job. Call it again in each process that continues the run.
+
+        Raises:
+            ConfigError: A configured recorder or sampler is not valid. No other method raises.
+        """
+        if self._is_enabled:
+            begin_job(self.job_name, start_time).start(start_time)
 
     def record_job_end_time(self, end_time: datetime | None = None) -> None:
         """Ends the job as completed."""
-        if job := self._job(end_time):
+        if job := self._running_job():
             job.end(end_time)
 
     def record_step_start_time(self, step: int, start_time: datetime | None = None) -> None:
@@ -130,12 +135,16 @@ class GoodputRecorder:
             job.add_phase("checkpoint_restore", start, checkpoint_manager_duration_secs)
 
     def _job(self, moment: Moment) -> RecordedJob | None:
-        return job_named(self.job_name, moment) if self._is_enabled else None
+        return job_for_event(self.job_name, moment) if self._is_enabled else None
+
+    def _running_job(self) -> RecordedJob | None:
+        """Returns the job for an end, which must not begin an attempt."""
+        return running_job(self.job_name) if self._is_enabled else None
 
     def _start_phase(self, name: str, moment: Moment) -> None:
         if job := self._job(moment):
             job.start_phase(name, moment)
 
     def _end_phase(self, name: str, moment: Moment) -> None:
-        if job := self._job(moment):
+        if job := self._running_job():
             job.end_phase(name, moment)

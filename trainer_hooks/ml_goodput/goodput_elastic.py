@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from datetime import datetime
 
-from recorders import Event, Summary
+from recorders import Summary
 from trainer_hooks.ml_goodput._job import ELASTIC_REINIT
+from trainer_hooks.ml_goodput._running import when_running
 from trainer_hooks.ml_goodput.goodput import BadputType, GoodputCalculator, GoodputRecorder
 
 __all__ = ["ElasticGoodputCalculator", "ElasticGoodputRecorder", "GoodputRecorder"]
@@ -22,14 +23,12 @@ class ElasticGoodputRecorder(GoodputRecorder):
         timestamp: datetime | None = None,
     ) -> None:
         """Records how many slices are training, are asked for, and could be used."""
-        if job := self._job(timestamp):
-            job.record(
-                Event.CAPACITY,
-                timestamp,
-                slices=active_slices,
-                total_slices=total_slices,
-                available_slices=available_slices,
-            )
+        counts = (active_slices, total_slices, available_slices)
+        if job := self._running_job():
+            job.set_slices(*counts, timestamp)
+        elif self._is_enabled:
+            # MaxText gives the first counts before the job's start. They hold from that start.
+            when_running(self.job_name, "slices", lambda job: job.set_slices(*counts, job.began_at))
 
     def record_elastic_wait_start_time(
         self, event_type: str, start_time: datetime | None = None

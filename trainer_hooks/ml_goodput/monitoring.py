@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from recorders import ConfigError, measurement
-from trainer_hooks.ml_goodput._job import job_named
+from trainer_hooks.ml_goodput._running import cancel, when_running
 from trainer_hooks.ml_goodput.goodput_utils import BadputType, GCPOptions
 
 __all__ = ["BadputType", "GCPOptions", "GoodputMonitor"]
@@ -20,6 +20,7 @@ class GoodputMonitor:
 
     If the config sets `recorder_type`, those recorders publish instead. Any `start_` method starts
     all publishing. It lasts until the process ends, so that a crash is published too.
+    It needs a `GoodputRecorder` in the same process, and waits for that to start the job.
 
     Args:
         job_name: The run's name.
@@ -57,6 +58,7 @@ class GoodputMonitor:
         self._job_name = job_name
         self._is_enabled = monitoring_enabled
         self._interval_seconds = upload_interval
+        self._purpose = f"monitor {id(self)}"
         self._options_by_recorder: dict[str, dict[str, Any]] = {}
         if tensorboard_dir:
             logdir = f"{str(tensorboard_dir).rstrip('/')}/goodput"
@@ -67,9 +69,10 @@ class GoodputMonitor:
 
     def start_goodput_uploader(self) -> None:
         """Starts publishing. A destination that cannot be used is logged and left out."""
-        if not self._is_enabled:
-            return
-        job_named(self._job_name)
+        if self._is_enabled:
+            when_running(self._job_name, self._purpose, lambda job: self._publish())
+
+    def _publish(self) -> None:
         running = measurement.current()
         if running is None or running.config.recorder_type:
             return
@@ -87,7 +90,13 @@ class GoodputMonitor:
     def start_rolling_window_goodput_uploader(self, rolling_windows_seconds: list[int]) -> None:
         """Starts publishing, which includes the windows of the config's `window_seconds`."""
         self.start_goodput_uploader()
-        running = measurement.current() if self._is_enabled else None
+        if self._is_enabled:
+            when_running(
+                self._job_name, "windows", lambda job: self._check_windows(rolling_windows_seconds)
+            )
+
+    def _check_windows(self, rolling_windows_seconds: list[int]) -> None:
+        running = measurement.current()
         if running and not set(rolling_windows_seconds) <= set(running.config.window_seconds):
             _log.warning(
                 "GoodputMonitor publishes the windows %s. For others, set "
@@ -98,12 +107,20 @@ class GoodputMonitor:
 
     def stop_goodput_uploader(self, skip_final_flush: bool | None = None) -> None:
         """Returns at once. The last export is made when the process ends, with its outcome."""
+        if cancel(self._job_name, self._purpose):
+            _log.warning(
+                "GoodputMonitor published nothing, because this process did not record %r. To "
+                "publish a job from outside it, use `recorders watch`.",
+                self._job_name,
+            )
 
     def stop_step_deviation_uploader(self, skip_final_flush: bool | None = None) -> None:
         """Returns at once, like `stop_goodput_uploader`."""
+        self.stop_goodput_uploader()
 
     def stop_rolling_window_goodput_uploader(self, skip_final_flush: bool | None = None) -> None:
         """Returns at once, like `stop_goodput_uploader`."""
+        self.stop_goodput_uploader()
 
 
 def _gcp_spec(options: GCPOptions) -> dict[str, Any]:
