@@ -17,6 +17,10 @@ from recorders.summary.findings import ROOT_CAUSES, Finding
 LOOP_ATTEMPTS = 3
 #: Another start, or another host, mends these however often they come.
 _NEVER_LOOP = ("preempted", "host_lost", "gpu_hardware")
+#: These may come from outside the job, and pass by themselves.
+_OUTAGES = ("network", "storage")
+#: Until an outage has lasted this long, quick restarts into it are no loop.
+_OUTAGE_SECONDS = 600
 _START_UP_NS = 600 * SECOND
 
 
@@ -40,13 +44,34 @@ def find_crash_loops(
     series: list[list[_Failure]] = []
     for ending in endings:
         failure = _Failure(ending.attempt, findings[ending.detection])
-        if failure.finding.root_cause in _NEVER_LOOP:
+        if failure.finding.root_cause in _NEVER_LOOP or _was_interrupted(failure, ending):
             continue
         if series and _repeats(series[-1], failure, ending):
             series[-1].append(failure)
         else:
             series.append([failure])
-    return [_finding(failures) for failures in series if len(failures) >= LOOP_ATTEMPTS]
+    return [
+        _finding(failures)
+        for failures in series
+        if len(failures) >= LOOP_ATTEMPTS and not _may_be_brief_outage(failures)
+    ]
+
+
+def _was_interrupted(failure: _Failure, ending: Ending) -> bool:
+    """Return whether a job with no known fault was told to stop, as at a time limit."""
+    if failure.finding.kind == "hang" or failure.finding.root_cause != "unknown":
+        return False
+    causes = [culprit.exit_cause for culprit in ending.detection.culprits]
+    return bool(causes) and all(cause and cause.was_told_to_stop for cause in causes)
+
+
+def _may_be_brief_outage(failures: list[_Failure]) -> bool:
+    """Return whether each attempt failed as soon as it used a service, and only for a while."""
+    first = failures[0].finding
+    last = failures[-1]
+    is_at_start = last.attempt.step in (None, last.attempt.ledger.state.first_step)
+    seconds = (last.finding.time or 0) - (first.time or 0)
+    return first.root_cause in _OUTAGES and is_at_start and seconds < _OUTAGE_SECONDS
 
 
 def _repeats(earlier: list[_Failure], failure: _Failure, ending: Ending) -> bool:
@@ -66,6 +91,10 @@ def _repeats(earlier: list[_Failure], failure: _Failure, ending: Ending) -> bool
     if is_vague:
         # Kills and lost peers may be a series of preemptions, but those do not pick one step.
         return attempt.step is not None and attempt.step == previous.attempt.step
+    is_bare_exit = failure.finding.root_cause == "unknown" and "code" in failure.finding.details
+    if is_bare_exit or failure.finding.root_cause in _OUTAGES:
+        # A handler of SIGTERM may exit with any code, and an outage picks no step either.
+        return attempt.step == previous.attempt.step
     if _last_step(attempt) <= max(_last_step(before.attempt) for before in earlier):
         return True
     ledger = attempt.ledger

@@ -33,6 +33,14 @@ _COLLECTIVE = re.compile(
 )
 _TIMEOUT = re.compile(r"timed? ?out|deadline.exceeded", re.IGNORECASE)
 _NO_ANSWER = re.compile(r"connection|EOFError|\bpeer\b", re.IGNORECASE)
+#: These quote the program's own names, such as a misspelt `nccl_timeout`.
+_NAMING_ERRORS = ("TypeError", "KeyError", "AttributeError", "NameError")
+#: What a program raises from its handler of a scheduler's signal.
+_TOLD_TO_STOP = re.compile(
+    r"SIG(TERM|INT|HUP|USR[12]|XCPU)|SignalException|\bsignal:? (1|2|10|12|15)\b", re.IGNORECASE
+)
+#: By custom, 128 plus the number of SIGHUP, SIGINT, SIGUSR1, SIGUSR2, SIGTERM or SIGXCPU.
+_TOLD_TO_STOP_CODES = (129, 130, 138, 140, 143, 152)
 #: Phases that talk to storage, which can break a connection or time out by itself.
 STORAGE_PHASES = ("data_loading", "checkpoint_save", "checkpoint_restore")
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGSYS", "SIGTRAP")
@@ -79,14 +87,27 @@ class ExitCause:
         """Whether its exception says that something did not answer, which may be another rank."""
         if self.kind != "error" or "type" not in self.details or self.phase in STORAGE_PHASES:
             return False
-        text = f"{self.details['type']} {self.first_line}"
+        text = _words(self.details["type"], self.first_line)
         return self.is_timeout or bool(_NO_ANSWER.search(text) or _LOST_PEER.search(text))
 
     @property
     def is_timeout(self) -> bool:
         """Whether its exception is a timeout. The standard library's barrier calls it broken."""
-        text = f"{self.details.get('type')} {self.first_line}"
+        text = _words(self.details.get("type", ""), self.first_line)
         return bool(_TIMEOUT.search(text)) or "BrokenBarrier" in text
+
+    @property
+    def was_told_to_stop(self) -> bool:
+        """Whether a signal asked it to end, even if a handler made an exception or a code of it."""
+        if self.kind == "signal":
+            return self.signal != "SIGKILL"
+        text = _words(self.details.get("type", ""), self.first_line)
+        return self.details.get("code") in _TOLD_TO_STOP_CODES or bool(_TOLD_TO_STOP.search(text))
+
+
+def _words(exception_type: str, message: str) -> str:
+    """Return the part of an exception whose words can be taken at their meaning."""
+    return exception_type if exception_type in _NAMING_ERRORS else f"{exception_type} {message}"
 
 
 def text_in(details: Mapping[str, Any], key: str) -> str | None:
@@ -190,7 +211,7 @@ def _from_exception(ledger: AttemptLedger, note: Note) -> ExitCause:
     message = details.get("message", "")
     phase = text_in(note.details, "phase") or ledger.position.phase
     return ExitCause(
-        kind=_exception_kind(f"{name} {message}", phase),
+        kind=_exception_kind(_words(name, message), phase),
         mono_ns=note.time,
         verb=f"raised {printable(name)}",
         phase=phase,

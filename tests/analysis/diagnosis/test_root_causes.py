@@ -49,6 +49,17 @@ def crash(culprit, message, kind="RuntimeError", **details):
         ("ValueError", "Using fp8 requires `torchao` to be installed.", "environment"),
         ("RuntimeError", "CUDA error: unspecified launch failure", "unknown"),
         ("RuntimeError", "CUDA error: an illegal memory access was encountered", "user_code"),
+        ("RuntimeError", "batch2 must be a 3D tensor", "user_code"),
+        ("RuntimeError", "running_var should contain 8 elements not 4", "user_code"),
+        ("RuntimeError", "INTERNAL ASSERT FAILED: expected a tensor", "unknown"),
+        ("RuntimeError", "unexpected EOF, expected 64 more bytes.", "storage"),
+        ("ValueError", "The parameter scale has invalid values", "numerical"),
+        ("", "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", "unknown"),
+        ("", "its node has died. This can happen if the node was preempted.", "host_lost"),
+        ("ImportError", "libtorch.so: cannot read file data: Input/output error", "storage"),
+        ("KeyError", "'preempted'", "user_code"),
+        ("AttributeError", "'Env' object has no attribute 'gpu_is_lost'", "user_code"),
+        ("KeyError", 'Caught it.\n  File "c10d.py", line 3, in f\n    g(timeout)', "user_code"),
     ],
 )
 def test_an_errors_words_give_its_root_cause(kind, message, expected):
@@ -64,6 +75,14 @@ def test_an_errors_words_give_its_root_cause(kind, message, expected):
         ("RuntimeError", "Invalid access of peer GPU memory", "gpu_hardware", "restart"),
         ("RuntimeError", "uncorrectable NVLink error detected", "gpu_hardware", "restart"),
         ("KeyError", "'label'", "user_code", "restart"),
+        (
+            "TypeError",
+            "f() got an unexpected keyword argument 'nccl_timeout'",
+            "user_code",
+            "restart",
+        ),
+        ("RayTaskError(RuntimeError)", f"ray::Worker.step()\n{ECC}", "gpu_hardware", "restart"),
+        ("CheckpointException", f"ranks:dict_keys([7])\n{ECC}", "gpu_hardware", "restart"),
     ],
 )
 def test_cause_and_action_do_not_depend_on_the_rank(culprit, kind, message, root_cause, action):
@@ -80,6 +99,12 @@ def test_the_chain_and_the_users_line_are_evidence():
     assert finding.root_cause == "storage"
     assert "Behind that was OSError: Disk quota exceeded." in finding.evidence
     assert "The innermost line of your own code was a.py:7 in f." in finding.evidence
+
+
+def test_a_caught_key_error_does_not_hide_the_error_raised_in_its_handler():
+    chain = [{"type": "KeyError", "message": "'shard-3'"}]
+    finding = only(crash(1, "Max retries exceeded", "ConnectionError", chain=chain))
+    assert finding.root_cause == "network"
 
 
 def test_a_configured_phrase_goes_before_the_table():
@@ -135,6 +160,50 @@ def loop_actions(found):
 )
 def test_a_crash_loop_is_one_cause_three_times_with_no_progress(plans, expected):
     assert loop_actions(attempts(*plans)) == expected
+
+
+def failing_at(steps, end, apart_seconds=100):
+    """Attempts that start from step 0, and that `end` ends at each of those steps."""
+    return summary(
+        end(Rank(0, 1, start=apart_seconds * number).steps(step).into(step, "forward"))
+        for number, step in enumerate(steps)
+    )
+
+
+@pytest.mark.parametrize("steps", [(9, 5, 7), (9, 9, 9)])
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda rank: rank.add(Event.EXIT, signal="SIGTERM"),
+        lambda rank: rank.add(Event.EXIT, code=143),
+        lambda rank: rank.raises("Process 7 got signal: 15", "forward", "SignalException"),
+    ],
+)
+def test_a_job_that_is_told_to_stop_before_each_first_checkpoint_is_in_no_loop(steps, end):
+    assert loop_actions(failing_at(steps, end)) == []
+
+
+@pytest.mark.parametrize(("steps", "expected"), [((9, 5, 7), []), ((9, 9, 9), ["stop"])])
+def test_a_bare_exit_code_makes_a_loop_only_at_one_step(steps, expected):
+    assert loop_actions(failing_at(steps, lambda rank: rank.add(Event.EXIT, code=1))) == expected
+
+
+@pytest.mark.parametrize(
+    ("steps", "apart_seconds", "expected"),
+    [
+        ((5, 20, 40), 400, []),
+        ((0, 0, 0), 100, []),
+        ((0, 0, 0), 400, ["stop"]),
+        ((9, 9, 9), 100, ["stop"]),
+    ],
+)
+def test_a_storage_error_makes_a_loop_only_if_it_picks_a_step_or_lasts(
+    steps, apart_seconds, expected
+):
+    def end(rank):
+        return rank.raises("[Errno 5] Input/output error", "forward", "OSError")
+
+    assert loop_actions(failing_at(steps, end, apart_seconds)) == expected
 
 
 def test_advice_in_a_crash_loop_is_to_fix_its_cause():

@@ -46,7 +46,7 @@ RULES = (
         r"Xid (\([^)]*\): )?(48|62|64|74|79|95|109|110|119|120|140|143)\b|row.remap\w* fail",
         r"unable to determine the device handle|Uncorrectable hardware error",
         r"\bXid(:| error:?| errors?=) ?(48|62|64|74|79|95|109|110|119|120|140|143)\b",
-        r"RESET_REQUIRED",
+        r"NV(ML)?_ERR(OR)?_RESET_?REQUIRED",
         blames_host=True,
     ),
     # CUDA, ROCm, TPUs and Megatron's reruns. The GPU that reports these may be healthy: one broken
@@ -65,15 +65,18 @@ RULES = (
     _rule("peer_lost", r"allocate more than 1 ?EB", strength=Strength.SYMPTOM),
     # libibverbs says "Cannot allocate memory" when the limit on locked memory is too low.
     _rule("environment", r"ibv_(reg_mr|create_[cq][qp])\w* failed.{0,40}cannot allocate memory"),
+    # The dynamic loader, when the file server that holds a library is away.
+    _rule(
+        "storage", r"(shared object file|read file data): (input/output error|stale (NFS )?file)"
+    ),
     # Triton, whose shared memory is the GPU's, and is set by a kernel's block sizes.
     _rule("user_code", r"out of resource: shared memory", strength=Strength.LIKELY),
     # NCCL, PyTorch's data loader and libshm. Shared memory is the host's memory.
     _rule(
         "host_out_of_memory",
         r"insufficient shared memory|out of shared memory|creating shared memory segment",
-        r"unable to (write to file|mmap \d+ bytes from file|open shared memory object) </?torch_"
-        r"(?!.*too many open files)",
-        r"unable to allocate shared memory|(/dev/shm|nccl).{0,400}no space left",
+        r"unable to (write to file|mmap \d+ bytes from file) </?torch_(?!.*too many open files)",
+        r"unable to allocate shared memory|(/dev/shm|nccl|</torch_).{0,400}no space left",
         r"DataLoader worker .{0,40}killed by signal: Bus error|failed to extend /dev/shm",
         r"no space left.{0,40}(/dev/shm|/torch_|/psm_)|failed to create shared memory file",
         r"Couldn't allocate shared memory|attaching to shared memory segment",
@@ -133,7 +136,8 @@ RULES = (
         r"heartbeat timeout|stopped sending heartbeats|coordination.?service",
         r"another task (died|in the job)|other tasks? (have|has) died|the tasks have crashed",
         r"Leader incarnation ID mismatch|Barrier timed out\. Id|leader task was preempted/died",
-        r"Terminating process because the JAX distributed service",
+        r"Terminating process because the JAX distributed service|different device incarnation",
+        r"may be due to a preemption in a connected worker",
         strength=Strength.SYMPTOM,
     ),
     # Slurm, Kubernetes and the clouds' notices.
@@ -143,7 +147,8 @@ RULES = (
         r"spot instance (interruption|termination)|maintenance event|PreemptionByScheduler",
         r"imminent node shutdown|EvictionByEvictionAPI|SpotInterrupt|Preempted(Error|Exception)",
         r"(spot|preemptible) (\w+ ){0,2}(reclaimed|terminated|evicted)|MaxRuntimeExceeded",
-        r"\*\*\* (JOB|STEP) \S+ ON \S+ CANCELLED AT|TERM_(RUNLIMIT|PREEMPT)|walltime \d+ exceeded",
+        r"TERM_(RUNLIMIT|PREEMPT)|walltime \d+ exceeded|this job is timed.out",
+        r"was active longer than (the )?specified deadline|Job not requeued because: timed.out",
     ),
     # Python, the dynamic loader and the CUDA runtime: the software cannot run here.
     _rule(
@@ -168,7 +173,7 @@ RULES = (
         r"can't start new thread|numpy\.dtype size changed|in static TLS block",
         r"no socket interface found|environment variable \w+ expected|NoCredentialsError",
         r"DefaultCredentialsError|^PermissionError|permission denied|AccessDenied",
-        r"TPU is already in use|CUDA unknown error.{0,80}set up environment|NCCL WARN NET/Plugin",
+        r"TPU is already in use|CUDA unknown error.{0,80}set up environment|CUDA_ERROR_NO_DEVICE",
         r"DNN library initialization failed|CUDA (Setup|initialization).{0,20}(failed|error)",
         r"peer access is not supported|Unable to find address for|libdevice not found",
         r"(CUDA|amdsmi) driver can't be loaded|ROCM_HOME|nvcc not found",
@@ -185,7 +190,8 @@ RULES = (
         r"thread creation failed|fork.{0,20}temporarily unavailable|ExpiredToken",
         r"InvalidAccessKeyId|SignatureDoesNotMatch|GatedRepoError|PartialCredentials",
         r"40[13] (Client Error|Forbidden|Unauthorized)|CERTIFICATE_VERIFY_FAILED",
-        r"RuntimeEnvSetupError",
+        r"RuntimeEnvSetupError|invalid value for --gpu-architecture|failed to open libnvrtc",
+        r"Cuda failure (\d+ )?'initialization error|CUDA_ERROR_(SYSTEM_|UNSUPPORTED_PTX|STUB_)",
     ),
     # libc, checkpoint files, TensorStore, DeepSpeed, Arrow and object stores.
     _rule(
@@ -204,7 +210,8 @@ RULES = (
         r"ephemeral local storage|Invalid magic number; corrupt|not enough space on the disk",
         r"LustreError|FlexibleChecksumError|storage\.googleapis\.com.{0,200}\b(429|50[0-4])\b",
         r"\b(429|50[0-4])\b.{0,40}storage\.googleapis|(gcsfs|s3fs).{0,60}\b(429|50[0-4])\b",
-        r"Unable to (synchronously )?open file \(truncated",
+        r"Unable to (synchronously )?open file \(truncated|unexpected EOF, expected \d+ more bytes",
+        r"storage has wrong (byte )?size|file not fully covered|negative seek value",
     ),
     # NCCL's InfiniBand and socket transports, libfabric, UCX, libc and resolvers.
     _rule(
@@ -227,6 +234,8 @@ RULES = (
         r"invalid value \((nan|inf)\)|contains either .inf., .nan.",
         r"\b(loss|grad\w*|logits?|norm|tensor)\b[^\n]{0,40}\b(nans?|inf|infinite|not finite)\b",
         r"\b(nans?|inf)\b[^\n]{0,30}\b(loss|grad\w*|detected|encountered|values)\b",
+        r"constraint Real\(\), but found invalid|parameter (loc|scale|logits|probs) has invalid",
+        r"\b(is|are) not finite|elements of std >= 0|reducing loss scale to 0\.0$|math range error",
         r"found invalid values.{0,200}\bnan\b|not positive.definite|failed to converge",
         r"contains? (\w+ )?(nans?|infs?|infinity)\b|\bnans? (or|and|/) ?inf|\binf (or|and|/) ?nan",
         r"convert float (NaN|infinity)|invalid numeric entries|input_val >= zero|loss.{0,20}explod",
@@ -247,7 +256,7 @@ RULES = (
         r"num_samples=0|dataset is empty|no valid file for the classes|Found 0 (files|images)",
         r"JSON parse error|CSV parse error|deserialize thrift|DatasetGenerationCastError",
         r"DECORDError|!_src\.empty\(\)|Error opening .{0,200}(format not recogni|unknown format)",
-        r"Can't parse serial",
+        r"Can't parse serial|file could not be opened successfully|No data left in file",
     ),
     # PyTorch's distributed checks, NCCL and gloo: the ranks do not run the same program.
     _rule(
@@ -272,6 +281,7 @@ RULES = (
         r"Timed out waiting \d+ms for (send|recv)|Connection was likely closed|Socket Timeout",
         r"dump signal (from|due to)|heartbeat monitor|ActorDiedError|Horovod has been shut down",
         r"store->get\(.{0,40}got error|wait timeout after \d+ms|client socket has timed out",
+        r"client socket has failed to connect|failed to recv, got 0 bytes|detected by watchdog",
         strength=Strength.SYMPTOM,
     ),
     # Python: the program cannot be compiled.
@@ -285,6 +295,8 @@ RULES = (
         r"module '(torch|numpy|jax|jaxlib|tensorflow|keras|transformers|triton|PIL|cv2|distutils)"
         r"[\w.]*' has no attribute|Descriptors cannot (not )?be created directly",
         r"No such file or directory: '(\S*/)?(nvcc|ninja|gcc|g\+\+|ptxas|ldconfig|nvidia-smi)'",
+        r"only support(s|ed on) (CUDA|Ampere|Hopper|sm_?\d)|requires? .{0,30}compute capability",
+        r"(device|setup|GPU) does(n't| not) support (bf|bfloat)16|No such file.{0,20}'ffmpeg",
         strength=Strength.LIKELY,
     ),
     # cuDNN finds no algorithm when none has room for its workspace. On a MIG slice, PyTorch's
@@ -315,7 +327,9 @@ RULES = (
         r"Boolean value of Tensor|Trying to resize storage",
         r"Input type .{0,80}and (weight|bias) type|Found dtype \w+ but expected",
         r"must be divisible by|No inf checks were recorded|PicklingError",
-        r"Recomputed values for the following tensors",
+        r"Recomputed values for the following tensors|changed size during iteration",
+        r"can only be called in training mode|No rendezvous handler for",
+        r"does not broadcast with|number of dimensions in the tensor|Parent directory \S+ does not",
         strength=Strength.LIKELY,
     ),
     # The CUDA runtime and ROCm, about a kernel's bad pointer. NVIDIA's catalogue puts these down to
@@ -334,7 +348,8 @@ RULES = (
         r"ReadTimeoutError|ServerDisconnectedError|ClientConnectorError|ClientPayloadError",
         r"ResponseStreamingError|ConnectionClosedError|Connection (aborted|broken)",
         r"couldn't connect to '|specific connection error|Consistency check failed|^URLError",
-        r"50[234] Server Error|429 Client Error|failed to connect to all addresses",
+        r"50[0234] Server Error|429 Client Error|failed to connect to all addresses",
+        r"^(FSTimeout|Connect|RemoteProtocol|Proxy)Error|HTTP Error (429|50[0234])|read timed out",
         strength=Strength.LIKELY,
     ),
     # pickle, on a file that was cut short.
@@ -347,13 +362,31 @@ RULES = (
         r"no such file[^\n]*\.(jpe?g|png|tiff?|wav|flac|mp[34]|parquet|arrow|tfrecords?|jsonl)\b",
         strength=Strength.LIKELY,
     ),
-    # Python's own exceptions for a mistake in a program.
+    # PyTorch's operators raise RuntimeError for thousands of checks on their arguments. These state
+    # a demand on a tensor, and do not come from a device, a collective or PyTorch's own assertions.
     _rule(
         "user_code",
-        r"^(Key|Index|Type|Value|Attribute|Name|UnboundLocal|Assertion|ZeroDivision)Error",
-        r"^(NotImplemented|Recursion)Error",
+        r"^RuntimeError: (?![^\n]*(CUDA error|cuDNN|cuBLAS|NCCL|gloo|INTERNAL|worker|thread))"
+        r"(?=[^\n]*\b(expect(s|ed)|must|should|only|can't|cannot|invalid|out of range|too small)\b)"
+        r"[^\n]*?(\b(tensors?|dim(ension)?s?|shapes?|sizes?|d?type|elements|index|\d-?D)\b|num_cl)",
         strength=Strength.LIKELY,
     ),
+)
+
+#: Python's own exceptions for a mistake in a program. Programs also catch these as a matter of
+#: course, so any other rule that is as strong goes first, wherever in the chain it matches.
+BUILT_IN_ERRORS = _rule(
+    "user_code",
+    r"^(Key|Index|Type|Value|Attribute|Name|UnboundLocal|Assertion|ZeroDivision)Error",
+    r"^(NotImplemented|Recursion)Error",
+    strength=Strength.LIKELY,
+)
+
+#: Ray, Monarch, PyTorch's RPC and its distributed checkpoints raise another process's error with
+#: these words. The fault is then on that process's host, which the text does not reliably name.
+RELAYED = (
+    r"RayTaskError|\bray::|TrainingFailedError|WorkerGroupError|\bActorError|On WorkerInfo\(|"
+    r"CheckpointException|RemoteError: |_InactiveRpcError"
 )
 
 #: Advice that tools append to every error of a family. It says nothing about this one.
@@ -361,5 +394,12 @@ BOILERPLATE = (
     r"Compile with .TORCH_USE_CUDA_DSA. to enable device-side assertions\.?",
     r"CUDA kernel errors might be asynchronously reported[^\n]*",
     r"(There are some potential root causes|Some common causes include:)[^\n]*",
-    r"\(OOM, preempted node, etc\.\)",
+    r"\(OOM, preempted node, etc\.\)|This can happen if the node was preempted[^.]*",
+)
+
+#: The program's own names and source lines, which may hold any word.
+QUOTED_CODE = (
+    r"(?<=KeyError: )'\w+'|(?<=name )'\w+'(?= is not defined)",
+    r"((?<=has no attribute )|(?<=argument )|(?<=argument: ))'(?!shape')\w+'",
+    r'(?m)^ *File "[^\n]*", line \d+[^\n]*(\n {4}[^\n]*)*',
 )
