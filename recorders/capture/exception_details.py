@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any
 
 from recorders._encoding import clip
+from recorders.config.masking import known_secrets, mask_secrets
 
 #: What we know of an exception is kept on it, as plain values that pickle. A table beside it
 #: would either keep it alive, with its frames and their tensors, or mistake a later exception at
@@ -20,6 +22,8 @@ _MESSAGE_BYTES = 2000
 _CAUSE_MESSAGE_BYTES = 1000
 _PLACE_BYTES = 1000
 _TRACEBACK_BYTES = 8000
+#: Secrets are looked for in this much of a text, so that the last cut leaves no half of one.
+_MASKED_BYTES = 32_000
 _ELLIPSIS = "\n...\n"
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
 _OUR_PACKAGES = ("recorders", "trainer_hooks")
@@ -39,7 +43,7 @@ def outline(exception: BaseException) -> dict[str, Any]:
     details: dict[str, Any] = {
         "type": clip(type(exception).__name__),
         "module": clip(str(type(exception).__module__)),
-        "message": _shorten(" ".join(texts), _MESSAGE_BYTES),
+        "message": _fit_to_keep(" ".join(texts), _MESSAGE_BYTES, secrets=()),
         "place": _place(links[-1]) if links else "",
     }
     if users := [link for link in links if _is_users_code(link)]:
@@ -56,23 +60,33 @@ def describe(exception: BaseException) -> dict[str, Any]:
     """Returns the message, the traceback and the causes. May block or raise."""
     import traceback
 
+    secrets = known_secrets([str(word) for word in getattr(sys, "argv", ())], os.environ)
+    formatted = "".join(traceback.format_exception(exception))
     details: dict[str, Any] = {
-        "message": _message(exception, _MESSAGE_BYTES),
-        "traceback": _shorten("".join(traceback.format_exception(exception)), _TRACEBACK_BYTES),
+        "message": _message(exception, _MESSAGE_BYTES, secrets),
+        "traceback": _fit_to_keep(formatted, _TRACEBACK_BYTES, secrets),
     }
     if causes := _causes(exception, suppressed=False)[:_SHOWN_CAUSES]:
         details["chain"] = [
-            {"type": clip(type(cause).__name__), "message": _message(cause, _CAUSE_MESSAGE_BYTES)}
+            {
+                "type": clip(type(cause).__name__),
+                "message": _message(cause, _CAUSE_MESSAGE_BYTES, secrets),
+            }
             for cause in causes
         ]
     return details
 
 
-def _message(exception: BaseException, max_bytes: int) -> str:
+def _message(exception: BaseException, max_bytes: int, secrets: Sequence[str]) -> str:
     try:
-        return _shorten(str(exception), max_bytes)
+        return _fit_to_keep(str(exception), max_bytes, secrets)
     except Exception:
         return "(its message could not be printed)"
+
+
+def _fit_to_keep(text: str, max_bytes: int, secrets: Sequence[str]) -> str:
+    """Masks secrets and shortens the text. It goes to the journal and to every recorder."""
+    return _shorten(mask_secrets(_shorten(text, _MASKED_BYTES), secrets), max_bytes)
 
 
 def _shorten(text: str, max_bytes: int) -> str:

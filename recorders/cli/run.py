@@ -14,11 +14,11 @@ import click
 
 from recorders._text import printable
 from recorders._threads import BackgroundThread
+from recorders.config.masking import known_secrets, mask_secrets
 from recorders.job.run_name import check_run_name
 from recorders.journal.stores.locations import local_path
 from recorders.runs import failure_report
 from recorders.runs.command_end import CommandEnd, record_end
-from recorders.runs.stderr_text import known_secrets, mask_secrets
 from recorders.runs.supervisor import ChildResult, supervise
 from recorders.runs.verdict import EXIT_STATUSES, Verdict, verdict
 

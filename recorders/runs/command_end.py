@@ -13,6 +13,7 @@ from recorders._encoding import FILLER, RECORD, Batch
 from recorders.analysis.timeline.header import Header
 from recorders.capture.supervisor_link import Registration
 from recorders.config.load import load_config
+from recorders.config.masking import known_secrets
 from recorders.events import Entry, Event
 from recorders.job.identity import identify
 from recorders.job.run_name import check_run_name
@@ -22,7 +23,7 @@ from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
 from recorders.journal.stores.locations import run_location
 from recorders.journal.writer import write_journal, write_tail
-from recorders.runs.stderr_text import known_secrets, saved_text
+from recorders.runs.stderr_text import saved_text
 from recorders.runs.supervisor import ChildResult
 
 #: A device works ahead of its host, so a few steps may still begin after an error was printed.

@@ -2,8 +2,9 @@
 
 import pytest
 
+from recorders.config.masking import known_secrets, mask_secrets
 from recorders.runs.stderr_relay import Chunk
-from recorders.runs.stderr_text import known_secrets, mask_secrets, saved_text
+from recorders.runs.stderr_text import saved_text
 from recorders.runs.supervisor import RecentOomKills
 from recorders.samplers.cgroup import Cgroups
 
@@ -20,6 +21,10 @@ from recorders.samplers.cgroup import Cgroups
         '{"password": "SECRETSECRET"}',
         "Invalid credentials hf_SECRETSECRETSECRET",
         "AKIASECRETSECRETSECR",
+        "postgres://me:p@SECRETSECRET@db/runs",
+        "Command '['python', 'train.py', '--hub_token', 'SECRETSECRET']' returned",
+        "+ python train.py --password SECRETSECRET",
+        "+ wandb login --relogin SECRETSECRETSECRET",
         "-----BEGIN RSA PRIVATE KEY-----\nSECRETSECRET\n-----END RSA PRIVATE KEY-----",
     ],
 )
@@ -32,6 +37,7 @@ def test_what_looks_like_a_secret_is_masked(line):
     "line",
     [
         "KeyError: 'label'",
+        "hf_raise_for_status(response)",
         "tokenizer=llama max_tokens=4096 pad_token=None",
         "See https://pytorch.org/docs/stable/elastic/errors.html",
         "NoCredentialsError: Unable to locate credentials",
@@ -43,7 +49,7 @@ def test_ordinary_errors_are_not_masked(line):
 
 def test_only_names_that_suggest_a_secret_give_one():
     environ = {"HF_TOKEN": "value-1", "TOKENIZER": "value-2", "KEY_FILE": "value-3", "PWD": "/work"}
-    command = ["train", "--api-key=value-4", "--data", "value-5"]
+    command = ["train", "--api-key=value-4", "--data", "value-5", "--input_key", "messages"]
     assert sorted(known_secrets(command, environ)) == ["value-1", "value-4"]
 
 
