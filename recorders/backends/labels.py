@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-import logging
 import re
 import zlib
 from collections.abc import Callable, Collection
 from typing import Any
 
 from recorders._text import printable
+from recorders._threads.recorder_log import recorder_log
 from recorders.analysis.metadata import flatten
 from recorders.base import Update
 
-_log = logging.getLogger("recorders")
 _MAX_WARNINGS = 5
 
 
@@ -90,4 +89,4 @@ class LabelNamer:
     def _warn(self, message: str) -> None:
         self._warnings += 1
         if self._warnings <= _MAX_WARNINGS:
-            _log.warning("%s: %s", self._recorder, printable(message))
+            recorder_log.warning("%s: %s", self._recorder, printable(message))

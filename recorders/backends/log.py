@@ -6,6 +6,7 @@ import logging
 import sys
 
 from recorders._text import duration, printable
+from recorders._threads.recorder_log import is_stderr_full
 from recorders.base import Recorder, Update
 from recorders.job.model import Job
 from recorders.registry import register_recorder
@@ -30,7 +31,7 @@ class LogRecorder(Recorder):
         self._all_ranks = all_ranks
 
     def export(self, update: Update) -> None:
-        if not (update.job.leader or self._all_ranks):
+        if not (update.job.leader or self._all_ranks) or is_stderr_full():
             return
         line = printable(f"{_who(update.job)}: {', '.join(_facts(update.summary, update.job))}")
         logger = logging.getLogger("recorders")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import logging
 import math
 import os
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 from recorders import metrics
 from recorders._text import printable
 from recorders._threads.private_random import isolate_sdk_random
+from recorders._threads.recorder_log import recorder_log
 from recorders.backends.labels import LabelNamer, label_value
 from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import RecordersError
@@ -23,7 +23,6 @@ from recorders.registry import register_recorder
 
 __all__ = ["WandbRecorder"]
 
-_log = logging.getLogger("recorders")
 
 # A finished run takes no more data, and the user may finish it at any moment. So the leader is
 # handed summaries often and keeps the newest for that moment, but writes them less often.
@@ -129,5 +128,5 @@ class WandbRecorder(Recorder):
                 self._exported.wait(_WAIT_SECONDS)
             self._write()
         except Exception as error:
-            _log.warning("wandb: the last summary was not written: %s", printable(error))
+            recorder_log.warning("wandb: the last summary was not written: %s", printable(error))
         self._open = False

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import logging
-import select
 from collections import deque
 
 from recorders._threads import BackgroundThread
+from recorders._threads.recorder_log import is_stderr_full
 from recorders._threads.wakeup import Wakeup
 
 _log = logging.getLogger("recorders")
 _MAX_WAITING_LINES = 256
-_STDERR = 2
 _RETRY_SECONDS = 1.0
 
 
@@ -43,7 +42,7 @@ class LogThread(BackgroundThread):
         while True:
             is_last_round = self._is_stopping
             # Blocked in a write, this thread would hold locks that Python needs in order to exit.
-            while self._lines and not _is_stderr_full():
+            while self._lines and not is_stderr_full():
                 level, message, args = self._lines.popleft()
                 try:
                     _log.log(level, message, *args)
@@ -52,10 +51,3 @@ class LogThread(BackgroundThread):
             if is_last_round:
                 return
             self._wakeup.wait(_RETRY_SECONDS if self._lines else None)
-
-
-def _is_stderr_full() -> bool:
-    try:
-        return not select.select([], [_STDERR], [], 0)[1]
-    except OSError:
-        return False

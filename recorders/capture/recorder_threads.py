@@ -16,6 +16,7 @@ from typing import Any, overload
 
 from recorders._encoding import Batch, Decoder
 from recorders._threads import BackgroundThread
+from recorders._threads.recorder_log import defer_warnings_to
 from recorders._threads.throttled_log import ThrottledLog
 from recorders.base import Recorder, Update
 from recorders.events import Entry, Event
@@ -113,6 +114,7 @@ class _RecorderThread(BackgroundThread):
         self._counts = owner.counts
         self._run_dir = owner.run_dir
         self._offset_ns = owner.offset_ns
+        self._warn = owner.warn
         self._failures = ThrottledLog(f"The recorder {name}", owner.warn)
         self._lock = threading.Lock()
         self._chunks: deque[Chunk] = deque()
@@ -149,6 +151,7 @@ class _RecorderThread(BackgroundThread):
         self._counts[f"{self.recorder_name}.{name}"] += int(amount)
 
     def run(self) -> None:
+        defer_warnings_to(self._warn)
         is_final = False
         while not is_final:
             self._wakeups.get()

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import http.client
-import logging
 import time
 from collections.abc import Mapping
 
+from recorders._threads.recorder_log import recorder_log
 from recorders.backends.cloud_monitoring.client import Client, find_credentials
 from recorders.backends.cloud_monitoring.limits import LOCATION
 from recorders.backends.cloud_monitoring.series import FALLBACK_ZONE, Place
 from recorders.errors import RecordersError
-
-_log = logging.getLogger("recorders")
 
 #: On GKE the metadata server may refuse a pod's first requests.
 _GRACE_SECONDS = 15.0
@@ -141,7 +139,7 @@ class Discovery:
                 "recorder_spec, or the variable GOOGLE_CLOUD_PROJECT."
             )
         if not place.zone:
-            _log.warning(
+            recorder_log.warning(
                 "gcp: no zone was found, so workload metrics are filed under %s. Set the option "
                 "zone= in recorder_spec to choose where Google keeps them.",
                 FALLBACK_ZONE,

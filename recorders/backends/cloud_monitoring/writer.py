@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from recorders._threads.recorder_log import recorder_log
 from recorders.backends.cloud_monitoring.client import Client, WriteError, build_requests
 from recorders.backends.cloud_monitoring.pacing import (
     MAX_LEAD_NS,
@@ -30,8 +30,6 @@ from recorders.base import Update
 from recorders.errors import RecordersError
 from recorders.job.model import Job
 from recorders.metrics import Sample, samples
-
-_log = logging.getLogger("recorders")
 
 _TIMEOUT_SECONDS = 15.0
 #: How far ahead a heartbeat is dated to tell of a stall or a recovery at once.
@@ -164,7 +162,7 @@ class Writer:
         """Earlier jobs may have used up a metric's label keys. Numbers matter more than labels."""
         if self._custom.with_metadata and update.job.metadata:
             self._custom.with_metadata = False
-            _log.warning(
+            recorder_log.warning(
                 "gcp: Cloud Monitoring refused the labels, so custom metrics now go without the "
                 "job's metadata. A metric takes 30 label keys over all jobs in a project: reuse "
                 "the keys of earlier jobs, or delete the metric descriptors."

@@ -7,7 +7,6 @@ The SDK's exporters cannot be used in a training process: they draw from the glo
 from __future__ import annotations
 
 import gzip
-import logging
 import re
 import ssl
 import zlib
@@ -18,6 +17,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from recorders._text import printable
+from recorders._threads.recorder_log import recorder_log
 from recorders.backends.grpc_errors import retry_delay_seconds, status_message, was_answered
 from recorders.backends.grpc_limits import require_room_for_grpc
 from recorders.backends.http import NoAnswerError, send_request
@@ -25,8 +25,6 @@ from recorders.backends.otel.settings import Destination
 from recorders.backends.retry import DeliveryError, Message
 from recorders.errors import RecordersError
 from recorders.registry import importing_sdk
-
-_log = logging.getLogger("recorders")
 
 _METHODS = {
     "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
@@ -73,7 +71,7 @@ class Sender:
         is_new = reason and reason not in self._logged_reasons
         if is_new and len(self._logged_reasons) < _MAX_LOGGED_REASONS:
             self._logged_reasons.add(reason)
-            _log.warning(
+            recorder_log.warning(
                 "otel: the collector says of the %s it was sent: %s", self._to.signal, reason
             )
         return partial_success

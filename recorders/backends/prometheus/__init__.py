@@ -12,6 +12,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from recorders import metrics
+from recorders._threads.recorder_log import recorder_log
 from recorders.backends.http import Endpoint, NoAnswerError, send_request
 from recorders.backends.labels import LabelNamer, label_key, label_value
 from recorders.backends.retry import DeliveryError, Message, Retrier, raise_failures
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
 __all__ = ["PrometheusRecorder"]
 
-_log = logging.getLogger("recorders")
 
 _DEFAULT_PORT = 9464
 _PUSH_SECONDS = 10.0
@@ -133,7 +133,7 @@ class PrometheusRecorder(Recorder):
             families = [family for family in families if family.name in _LIVENESS_METRICS]
         if job.leader and job.world_size > _MAX_GATEWAY_RANKS and not self._warned_of_size:
             self._warned_of_size = True
-            _log.warning(
+            recorder_log.warning(
                 "prometheus: a Pushgateway may not keep up with %d ranks. Remove this recorder "
                 "from the job, and run `recorders watch RUN_DIR --recorder-type prometheus`.",
                 job.world_size,
@@ -197,7 +197,7 @@ class PrometheusRecorder(Recorder):
             update.count("listen_errors", 1)
             if not self._warned:
                 self._warned = True
-                _log.warning(
+                recorder_log.warning(
                     "prometheus: cannot listen on %r, port %d (%s), so there is nothing to scrape "
                     "until it is free. Set another `host` or `port`, or port=0 for any free one.",
                     *(self._host, port, error),
@@ -205,7 +205,7 @@ class PrometheusRecorder(Recorder):
             return
         # Unless it is the port that was asked for, at once, the user has to be told.
         level = logging.WARNING if self._warned or not port else logging.INFO
-        _log.log(level, "prometheus: serving %s", self._server.url)
+        recorder_log.log(level, "prometheus: serving %s", self._server.url)
 
 
 class _Readings:

@@ -7,7 +7,6 @@ when it was last scraped.
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import socket
 import socketserver
@@ -21,8 +20,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, MetricsHandler
 
 from recorders._threads import BackgroundThread
-
-_log = logging.getLogger("recorders")
+from recorders._threads.recorder_log import recorder_log
 
 # How late a scrape may be, and the time kept back to close before the deadline.
 _LATE_SECONDS = 1.0
@@ -89,7 +87,7 @@ class ScrapeServer(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        _log.debug("prometheus: a scrape failed", exc_info=True)
+        recorder_log.debug("prometheus: a scrape failed", exc_info=True)
 
 
 _servers: weakref.WeakSet[ScrapeServer] = weakref.WeakSet()
