@@ -41,11 +41,15 @@ def create_ring(
         OSError: The directory is missing, has no room for the smallest ring, or cannot lock or map.
     """
     budget = budget_bytes(directory)
-    share = budget / max(local_ranks, _USUAL_LOCAL_RANKS)
-    choices = _layouts(events, label)
-    choices = [choice for choice in choices if _in_pages(choice.size) <= share] or choices[-1:]
+    choices = _layouts_within(budget, events, label, local_ranks)
     path = os.path.join(directory, name + ring_file.RING)
     return RingFile(path, partial(_claim, directory, budget, choices))
+
+
+def ring_sizes(directory: str, events: int) -> list[int]:
+    """Returns the sizes in bytes that `create_ring` would try, largest first. Raises OSError."""
+    choices = _layouts_within(budget_bytes(directory), events, b"", local_ranks=1)
+    return sorted((_in_pages(choice.size) for choice in choices), reverse=True)
 
 
 def budget_bytes(directory: str) -> float:
@@ -63,6 +67,13 @@ def used_bytes(directory: str) -> int:
 def has_room(directory: str, size: int) -> bool:
     """Says whether that many more bytes would fit the budget. Raises OSError."""
     return used_bytes(directory) + _in_pages(size) <= budget_bytes(directory)
+
+
+def _layouts_within(budget: float, events: int, label: bytes, local_ranks: int) -> list[Layout]:
+    """Returns the layouts that fit one process's share of the budget, or else the smallest."""
+    share = budget / max(local_ranks, _USUAL_LOCAL_RANKS)
+    choices = _layouts(events, label)
+    return [choice for choice in choices if _in_pages(choice.size) <= share] or choices[-1:]
 
 
 def _layouts(events: int, label: bytes) -> list[Layout]:

@@ -17,6 +17,7 @@ from recorders.base import DoctorCheck, Recorder, Update
 from recorders.config.schema import Config
 from recorders.errors import ConfigError, RecordersError
 from recorders.job.model import Job
+from recorders.journal import ring_space
 from recorders.journal.stores.locations import local_path
 from recorders.registry import create_recorders, importing_sdk
 from recorders.samplers.base import Sampler
@@ -160,14 +161,17 @@ def _check_ring_dir(config: Config) -> str:
         _write_in(config.ring_dir, "ring_dir")
     except RecordersError as error:
         raise RecordersError(f"{error} {consequence}") from None
-    needed = (32 << (config.ring_events - 1).bit_length()) / 2**20
     free = _free_mib(config.ring_dir)
-    if free < needed:
+    allowed = ring_space.budget_bytes(config.ring_dir) - ring_space.used_bytes(config.ring_dir)
+    room = max(0.0, min(free, allowed / 2**20))
+    sizes = [size / 2**20 for size in ring_space.ring_sizes(config.ring_dir, config.ring_events)]
+    if room < sizes[-1]:
         raise RecordersError(
-            f"{config.ring_dir} has {free:,.1f} MiB free, and each process needs {needed:,.1f}. "
-            f"Enlarge it, or lower ring_events. {consequence}"
+            f"{config.ring_dir} has {room:,.2f} MiB left for rings, which take a tenth of it at "
+            f"most, and each process needs {sizes[-1]:,.2f}. Enlarge it. {consequence}"
         )
-    return f"{config.ring_dir} can be written; {free:,.0f} MiB free"
+    size = next(size for size in sizes if size <= room)
+    return f"{config.ring_dir} can be written; {free:,.0f} MiB free; a ring takes {size:,.2f} MiB"
 
 
 def _write_in(directory: str, key: str) -> None:
