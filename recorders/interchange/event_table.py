@@ -216,6 +216,8 @@ class RunEvents:
         #: event code, step and name of each. They are sets, since saved logs may overlap.
         self.logged: set[tuple[int, int, int, str]] = set()
         self.checkpoints: set[LoggedCheckpoint] = set()
+        #: Its slice counts: the time, and the active, total and available slices.
+        self.slice_counts: set[tuple[int, int, int, int]] = set()
 
     def __len__(self) -> int:
         exported = sum(len(process.rows) for process in self.exported.values())
@@ -229,6 +231,7 @@ class RunEvents:
             self.loose[rank].extend(rows)
         self.logged |= other.logged
         self.checkpoints |= other.checkpoints
+        self.slice_counts |= other.slice_counts
 
 
 class Source(NamedTuple):

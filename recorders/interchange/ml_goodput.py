@@ -37,6 +37,13 @@ _CHECKPOINTS = {
     "restore": ("checkpoint_restore", "checkpoint_manager"),
     "emergency_restore": ("checkpoint_restore", "checkpoint_manager"),
 }
+_SLICES_TIME_KEY = "elastic_slice_counts_timestamp"
+#: By their key: our detail of `Event.CAPACITY`.
+_SLICE_KEYS = {
+    "active_slices": "slices",
+    "total_slices": "total_slices",
+    "available_slices": "available_slices",
+}
 _TELLING_KEYS = frozenset(
     ("jsonPayload", "textPayload", "protoPayload", "logName", "job_name", *_KEYS)
 )
@@ -46,6 +53,8 @@ _STARTING_UP = (
     Event.START_CHECKPOINT_RESTORE,
 )
 _PREFETCH_THREAD = 1
+#: Slice counts that are logged this shortly before a start belong to it.
+_COUNTS_TO_START_NS = 10 * 10**9
 
 
 class _Logged(NamedTuple):
@@ -69,6 +78,10 @@ def read_entry(parsed: ParsedEvents, entry: dict[str, Any]) -> None:
         parsed.skipped += 1
     elif events := list(_events_in(payload)):
         parsed.events_of(run).logged.update(events)
+    elif _SLICES_TIME_KEY in payload:
+        time_ns = fields.time(payload[_SLICES_TIME_KEY], _SLICES_TIME_KEY)
+        active, total, available = (fields.whole(payload.get(key), key) for key in _SLICE_KEYS)
+        parsed.events_of(run).slice_counts.add((time_ns, active, total, available))
     elif checkpoint := _checkpoint_in(payload):
         parsed.events_of(run).checkpoints.add(checkpoint)
     else:
@@ -130,6 +143,28 @@ def add_rows(run: RunEvents) -> None:
             thread=_PREFETCH_THREAD if index in prefetching else 0,
         )
         run.loose["", 0].append(run.table.add(item.time_ns, run.table.intern(shape), item.step))
+    for time_ns, counts in _slice_counts(run, events):
+        row = run.table.add(time_ns, run.table.intern(Shape(event=Event.CAPACITY)))
+        run.table.details[row] = dict(zip(_SLICE_KEYS.values(), counts, strict=True))
+        run.loose["", 0].append(row)
+
+
+def _slice_counts(run: RunEvents, events: list[_Logged]) -> list[tuple[int, list[int]]]:
+    """Returns when each count of slices began to hold.
+
+    MaxText logs a process's first counts just before its start. Left there, they would make the
+    attempt before it seem to have lasted until then.
+    """
+    in_order = sorted(events)
+    found = {}
+    for time_ns, *counts in sorted(run.slice_counts):
+        index = bisect_right(in_order, time_ns, key=lambda item: item.time_ns)
+        is_before_start = index < len(in_order) and in_order[index].code == Event.START_JOB.value
+        if is_before_start and in_order[index].time_ns - time_ns < _COUNTS_TO_START_NS:
+            found[in_order[index].time_ns + 1] = counts
+        else:
+            found[time_ns] = counts
+    return list(found.items())
 
 
 def _next_step(step_starts: list[int], time_ns: int) -> float:

@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 
 import pytest
 from ml_goodput_measurement.src.goodput import GoodputRecorder
+from ml_goodput_measurement.src.goodput_elastic import ElasticGoodputRecorder
 
 from tests.peers.goodput_log import MemoryLog, percentages
 from tests.support.jsonl_runs import T0, imported, summary
@@ -118,3 +119,20 @@ def test_a_bad_entry_is_named_by_the_line_it_starts_on():
     log.entries[-2] = {"step_count": "seven", "step_start_time": T0}
     second = [n for n, text in enumerate(log.saved().splitlines(), 1) if text == b"  {"][1]
     assert f'line {second}: "step_count"' in imported(log.saved(), status=2)
+
+
+def test_slice_counts_give_efficiency_and_belong_to_the_start_that_follows_them():
+    recorder = ElasticGoodputRecorder("job", "goodput", True, cloud_logger=(log := Log()))
+    for start, first, active in ((0, 0, 4), (100, 20, 2)):
+        recorder.record_elastic_slice_counts(active, 4, 4, at(start - 0.5))
+        recorder.record_job_start_time(at(start))
+        for second in range(21 if not start else 20):
+            recorder.record_step_start_time(first + second, at(start + second))
+    recorder.record_elastic_slice_counts(4, 4, 4, at(110))
+    recorder.record_job_end_time(at(120))
+    imported(log.saved())
+    assert "Imported 0 events" in imported(log.saved())
+    assert [a["end"] - a["start"] for a in summary()["attempts"]] == pytest.approx([20, 20])
+    assert summary("runs/job", "--until", T0 + 20)["slice_efficiency"]["stepping"] == 1
+    later = summary("runs/job", "--since", T0 + 100)["slice_efficiency"]
+    assert later == pytest.approx({"stepping": 0.75, "available": 1})
