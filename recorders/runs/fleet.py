@@ -14,7 +14,7 @@ from recorders.analysis.metadata import flatten, value_text
 from recorders.analysis.timeline.readings import gpus_in
 from recorders.job.slurm.lookup import queue_period
 from recorders.runs.run import Run
-from recorders.summary import Finding, Summary
+from recorders.summary import Attempt, Finding, Summary
 
 _SLURM_LABELS = {
     "slurm.user": "SLURM_JOB_USER",
@@ -47,8 +47,14 @@ class Period:
 
     def included_seconds(self, start: float, end: float) -> float:
         """Returns the length of an interval, less what is excluded of it."""
-        overlaps = (min(end, last) - max(start, first) for first, last in _merged(self.exclude))
-        return max(0.0, end - start - sum(max(0.0, overlap) for overlap in overlaps))
+        return sum(last - first for first, last in self.included_parts(start, end))
+
+    def included_parts(self, start: float, end: float) -> Iterator[tuple[float, float]]:
+        """Yields the parts of an interval that are not excluded."""
+        for first, last in (*_merged(self.exclude), (end, end)):
+            if start < min(first, end):
+                yield start, min(first, end)
+            start = max(start, last)
 
 
 def _facts(run: Run, period: Period) -> RunFacts | None:
@@ -67,8 +73,8 @@ def _facts(run: Run, period: Period) -> RunFacts | None:
         labels=labels,
         weeks=tuple(_weeks(run, period, summary, summary.start, summary.end)),
         attempts=tuple(_attempts(run, period, summary, summary.start, summary.end)),
-        losses=(*_incident_losses(summary), *_slowness_losses(summary)),
-        hosts=tuple(_host_uses(run, summary.start, summary.end)),
+        losses=(*_incident_losses(run, summary), *_slowness_losses(run, summary)),
+        hosts=tuple(_host_uses(run, period, summary.start, summary.end)),
     )
 
 
@@ -118,47 +124,74 @@ def _attempts(
         previous_end = max(attempt.end, previous_end)
 
 
-def _incident_losses(summary: Summary) -> Iterator[Loss]:
+def _incident_losses(run: Run, summary: Summary) -> Iterator[Loss]:
     findings = {finding.id: finding for finding in summary.findings}
     for incident in summary.incidents:
         if incident.kind == "pause":
             continue
         finding = findings.get(incident.finding_id or "")
-        accelerators = summary.attempts[incident.attempt].accelerators
+        attempt = summary.attempts[incident.attempt]
         description = f"A {incident.kind} ({incident.cause}) cost {duration(incident.seconds)}."
         yield Loss(
             kind=incident.kind,
             time=incident.time,
             root_cause=incident.root_cause,
-            host=incident.host,
+            host=_blamed_host(run, attempt, finding),
             gpu=_blamed_gpu(finding),
             seconds=incident.seconds,
-            accelerator_hours=incident.seconds * accelerators / 3600,
+            accelerator_hours=incident.seconds * attempt.accelerators / 3600,
             is_incident=True,
             is_failure=incident.kind != "stall",
             message=finding.message if finding else description,
         )
 
 
-def _slowness_losses(summary: Summary) -> Iterator[Loss]:
+def _slowness_losses(run: Run, summary: Summary) -> Iterator[Loss]:
     for finding in summary.findings:
         if finding.kind not in ("straggler", "slowdown") or finding.time is None:
             continue
         earlier = [attempt for attempt in summary.attempts if attempt.start <= finding.time]
-        accelerators = (earlier or summary.attempts[:1])[-1].accelerators
+        attempt = (earlier or summary.attempts[:1])[-1]
         yield Loss(
             kind=finding.kind,
             time=finding.time,
             root_cause=finding.root_cause,
             # A slowdown of the whole job is no one host's.
-            host=finding.host if finding.kind == "straggler" else None,
+            host=_blamed_host(run, attempt, finding) if finding.kind == "straggler" else None,
             gpu=_blamed_gpu(finding),
             seconds=finding.seconds,
-            accelerator_hours=finding.seconds * accelerators / 3600,
+            accelerator_hours=finding.seconds * attempt.accelerators / 3600,
             is_incident=False,
             is_failure=False,
             message=finding.message,
         )
+
+
+def _blamed_host(run: Run, attempt: Attempt, finding: Finding | None) -> str | None:
+    """Returns the finding's host if the evidence is against it, and not only seen from it.
+
+    Whatever ends a job ends its leader too. So where the leader alone records, or all ranks share
+    a host and none stands out, a failure says nothing about that host unless its cause does.
+    """
+    if finding is None or not finding.host:
+        return None
+    if finding.action == "exclude_host":
+        return finding.host
+    if finding.details.get("suspects") == {}:
+        return None  # The ranks there only waited for one that left no evidence.
+    if finding.root_cause == "gpu_hardware":
+        return finding.host
+    peer_hosts = {
+        peer.timeline.job.host
+        for ledger in run.ranks.values()
+        for peer in ledger.attempts
+        if not peer.timeline.job.leader
+        and peer.timeline.epoch(peer.start.time) < attempt.end
+        and peer.timeline.epoch(peer.until) > attempt.start
+    }
+    leader_host = run.leader_ledger.attempts[attempt.number - 1].timeline.job.host
+    stands_out = finding.rank is not None or len({leader_host, *peer_hosts}) > 1
+    return finding.host if peer_hosts and stands_out else None
 
 
 def _blamed_gpu(finding: Finding | None) -> str | None:
@@ -166,7 +199,7 @@ def _blamed_gpu(finding: Finding | None) -> str | None:
     return gpu if isinstance(gpu, str) else None
 
 
-def _host_uses(run: Run, start: float, end: float) -> Iterator[HostUse]:
+def _host_uses(run: Run, period: Period, start: float, end: float) -> Iterator[HostUse]:
     """Yields each host's periods of use. The ranks that share a host make one period."""
     periods_by_host: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
     gpus_by_host: defaultdict[str, list[tuple[float, list[str]]]] = defaultdict(list)
@@ -182,7 +215,9 @@ def _host_uses(run: Run, start: float, end: float) -> Iterator[HostUse]:
     for host, periods in sorted(periods_by_host.items()):
         for first, last in _merged(periods):
             used = (gpus for since, gpus in gpus_by_host[host] if first <= since <= last)
-            yield HostUse(host=host, start=first, end=last, gpus=tuple(sorted(set().union(*used))))
+            uuids = tuple(sorted(set().union(*used)))
+            for since, until in period.included_parts(first, last):
+                yield HostUse(host=host, start=since, end=until, gpus=uuids)
 
 
 def _merged(periods: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

@@ -1,0 +1,77 @@
+"""Which hosts `recorders fleet` holds a failure against, and what it charges for it."""
+
+import json
+
+import pytest
+
+from tests.support.jsonl_runs import T0, imported, invoke, line, steps
+
+DAY = 86400
+SEGFAULT = {"event": "EXIT", "details": {"signal": "SIGSEGV"}}
+STOPPED = {"event": "EXIT", "details": {"signal": "SIGTERM"}}
+SILENT = {"event": "HEARTBEAT"}
+TIMED_OUT = {
+    "event": "FAILURE",
+    "details": {"type": "DistBackendError", "message": "NCCL error: remote process exited"},
+}
+
+
+def add_failed_runs(*ranks):
+    """Two runs on different days. Each rank is its host, when it ended, and how."""
+    for day in (0, 2):
+        start = day * DAY
+        lines = []
+        for rank, (host, ended, how) in enumerate(ranks):
+            lines += [
+                line(start, "START_JOB", rank=rank, host=host),
+                *steps(start, 1, 20, rank=rank),
+            ]
+            lines += [line(start + 20, "START_STEP", 21, rank=rank)]
+            lines += [line(start + ended, rank=rank, **how)]
+        imported(lines, f"runs/failed-{day}")
+    healthy = [line(0, "START_JOB", host="other"), *steps(0, 1, 60), line(60, "END_JOB")]
+    imported(healthy, "runs/healthy")
+
+
+def fleet(*args):
+    return json.loads(invoke("fleet", "runs", "--json", *args).stdout)
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        pytest.param([("n0", 20.5, SILENT)], id="only the leader records"),
+        pytest.param([("n0", 20.5, TIMED_OUT)], id="the leader lost a peer"),
+        pytest.param([("n0", 20.5, SILENT)] * 2, id="all ranks of one host are killed"),
+    ],
+)
+def test_a_failure_that_singles_out_no_host_counts_against_none(ranks):
+    add_failed_runs(*ranks)
+    found = fleet()
+    assert sum(found["failures"].values()) == 2
+    assert [(host["failures"], host["suspect"]) for host in found["hosts"]] == [(0, False)] * 2
+
+
+def test_an_unexplained_crash_counts_against_the_host_where_it_began():
+    add_failed_runs(("n0", 23, STOPPED), ("n1", 20.5, SEGFAULT))
+    assert invoke("fleet", "runs", "--suspects").stdout == "n1\n"
+
+
+def test_a_hosts_hours_leave_out_excluded_intervals():
+    imported([line(0, "START_JOB", host="n0"), *steps(0, 1, 60), line(60, "END_JOB")])
+    (host,) = fleet("--exclude", T0 + 10, T0 + 30, "--exclude", T0 + 50, T0 + 90)["hosts"]
+    assert host["hours"] * 3600 == pytest.approx(30)
+
+
+def test_the_losses_of_an_elastic_run_are_what_it_used_less_what_was_productive():
+    def capacity(seconds, count):
+        return line(seconds, "CAPACITY", details={"accelerators": 3600 * count})
+
+    lines = [line(0, "START_JOB"), capacity(0, 1), *steps(0, 1, 20), capacity(20, 8)]
+    lines += [*steps(20, 21, 40), line(40, "FAILURE", details={"type": "KeyError"})]
+    lines += [line(70, "START_JOB"), capacity(70, 2), *steps(70, 31, 60), line(100, "END_JOB")]
+    imported(lines)
+    found = fleet()
+    lost = found["accelerator_hours"] * (1 - found["goodput"])
+    print(found["accelerator_hours"], found["goodput"], found["downtime_accelerator_hours"])
+    assert sum(cause["accelerator_hours"] for cause in found["causes"]) == pytest.approx(lost)
