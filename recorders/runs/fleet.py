@@ -139,7 +139,7 @@ def _incident_losses(run: Run, summary: Summary) -> Iterator[Loss]:
             host=_blamed_host(run, attempt, finding),
             gpu=_blamed_gpu(finding),
             seconds=incident.seconds,
-            accelerator_hours=incident.seconds * attempt.accelerators / 3600,
+            accelerator_hours=incident.accelerator_hours,
             is_incident=True,
             is_failure=incident.kind != "stall",
             message=finding.message if finding else description,

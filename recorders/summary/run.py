@@ -70,6 +70,8 @@ class Incident:
     finding_id: str | None = None
     host: str | None = None
     root_cause: RootCause = "unknown"
+    #: Each part of `seconds` times the accelerators that the job had during it.
+    accelerator_hours: float = 0.0
 
 
 @dataclass(frozen=True)

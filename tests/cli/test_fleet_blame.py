@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.jsonl_runs import T0, imported, invoke, line, steps
+from tests.support.jsonl_runs import T0, imported, invoke, line, steps, summary
 
 DAY = 86400
 SEGFAULT = {"event": "EXIT", "details": {"signal": "SIGSEGV"}}
@@ -73,5 +73,22 @@ def test_the_losses_of_an_elastic_run_are_what_it_used_less_what_was_productive(
     imported(lines)
     found = fleet()
     lost = found["accelerator_hours"] * (1 - found["goodput"])
-    print(found["accelerator_hours"], found["goodput"], found["downtime_accelerator_hours"])
+    assert lost == pytest.approx(10 * 8 + 30 * 2)
     assert sum(cause["accelerator_hours"] for cause in found["causes"]) == pytest.approx(lost)
+
+
+def test_steps_redone_after_an_elastic_wait_cost_the_accelerators_that_ran_them():
+    def slices(seconds, count):
+        return line(seconds, "CAPACITY", details={"slices": count})
+
+    def phase(name, start, end):
+        edges = ((start, "START"), (end, "END"))
+        return [line(at, f"{edge}_CUSTOM_BADPUT_EVENT", name=name) for at, edge in edges]
+
+    lines = [line(0, "START_JOB"), slices(0, 2), *steps(0, 1, 20), slices(20, 0)]
+    lines += [*phase("elastic_wait", 20, 30), slices(30, 1), *phase("elastic_reinit", 30, 34)]
+    imported([*lines, *steps(34, 16, 30), line(49, "END_JOB")])
+    rate = ("--accelerators-per-rank", 7200)
+    assert fleet(*rate)["causes"][0]["accelerator_hours"] == pytest.approx(5 * 2 + 4 * 1)
+    (incident,) = summary("runs/job", *rate, "--price-per-accelerator-hour", 3)["incidents"]
+    assert incident["cost"] == pytest.approx(3 * 14)

@@ -51,6 +51,39 @@ def split_by_capacity(
     yield capacity_at(attempt, rates, start.time), start, end
 
 
+def mean_accelerators_before(
+    attempt: AttemptLedger, rates: Rates, end_ns: int, seconds: float, *, is_work: bool = False
+) -> float:
+    """Return the mean count over the `seconds` that end at a time of the attempt.
+
+    Args:
+        attempt: The attempt.
+        rates: Its rates.
+        end_ns: On its monotonic clock.
+        seconds: How far to go back.
+        is_work: Pass over time without accelerators, in which no step can have run.
+    """
+    changes = attempt.timeline.state.capacity_changes
+    length_ns = round(seconds * 1e9)
+    if not changes or length_ns <= 0:
+        return capacity_at(attempt, rates, end_ns).accelerators
+    left_ns = length_ns
+    weighted_ns = 0.0
+    for index in reversed(range(bisect_right(changes, end_ns, key=_time_of))):
+        since_ns = changes[index].at.time
+        count = capacity_at(attempt, rates, since_ns).accelerators
+        if count or not is_work:
+            part_ns = min(left_ns, end_ns - since_ns)
+            weighted_ns += count * part_ns
+            left_ns -= part_ns
+        end_ns = since_ns
+        if not left_ns:
+            break
+    return (
+        weighted_ns + left_ns * capacity_at(attempt, rates, end_ns - 1).accelerators
+    ) / length_ns
+
+
 def _time_of(change: CapacityChange) -> int:
     return change.at.time
 

@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from recorders._encoding import NO_STEP
 from recorders.analysis.goodput.attempts import AttemptLedger
-from recorders.analysis.goodput.capacity import capacity_at
+from recorders.analysis.goodput.capacity import capacity_at, mean_accelerators_before
 from recorders.analysis.goodput.period import Period
 from recorders.analysis.goodput.throughput import price_per_second
 from recorders.analysis.timeline.span_tracker import RETRY_PHASES
@@ -36,32 +36,50 @@ def incidents_of(period: Period, index: int, place: int) -> list[Dated]:
     found = []
     within = [*_stalls(attempt, place), *_rollbacks(attempt, place)]
     for mono_ns, incident in sorted(within, key=itemgetter(0)):
-        price = _price(period, index, mono_ns)
-        found.append((mono_ns, _with_totals(incident, price, price)))
+        found.append((mono_ns, _with_totals(incident, period, index, mono_ns, again_index=index)))
     has_next = index + 1 < len(period.attempts)
     if has_next or attempt.ended_badly:
         mono_ns, incident = _ending(attempt, place)
-        price = next_price = _price(period, index, attempt.end.time)
         if has_next:
             incident = _with_next_start(incident, period, index + 1)
-            next_price = _price(period, index + 1, period.attempts[index + 1].start.time)
-        found.append((mono_ns, _with_totals(incident, price, next_price)))
+        again_index = index + 1 if has_next else index
+        found.append((mono_ns, _with_totals(incident, period, index, mono_ns, again_index)))
     return found
 
 
-def _price(period: Period, index: int, mono_ns: int) -> float | None:
+def _with_totals(
+    incident: Incident, period: Period, index: int, mono_ns: int, again_index: int
+) -> Incident:
+    """Add the totals. Starting again is charged as the attempt with `again_index` is."""
+    attempt = period.attempts[index]
     rates = period.rates(index)
-    if rates.price_per_accelerator_hour is None:
-        return price_per_second(rates, accelerators=0)
-    return price_per_second(rates, capacity_at(period.attempts[index], rates, mono_ns).accelerators)
-
-
-def _with_totals(incident: Incident, price: float | None, next_price: float | None) -> Incident:
-    """Add the total and the cost. Starting again is at the next attempt's price."""
-    lost = incident.notice_seconds + incident.redone_seconds
+    again_rates = period.rates(again_index)
+    notice = incident.notice_seconds
+    redone = incident.redone_seconds
     again = incident.downtime_seconds + incident.startup_seconds + incident.restore_seconds
-    cost = None if price is None or next_price is None else price * lost + next_price * again
-    return replace(incident, seconds=lost + again, cost=cost)
+    if again_index == index:
+        again_count = mean_accelerators_before(attempt, rates, mono_ns + round(again * 1e9), again)
+    else:
+        following = period.attempts[again_index]
+        again_count = capacity_at(following, again_rates, following.start.time).accelerators
+    notice_count = mean_accelerators_before(attempt, rates, mono_ns + round(notice * 1e9), notice)
+    redone_count = mean_accelerators_before(attempt, rates, mono_ns, redone, is_work=True)
+    accelerator_seconds = 0.0
+    cost: float | None = 0.0
+    for seconds, count, part_rates in (
+        (notice, notice_count, rates),
+        (redone, redone_count, rates),
+        (again, again_count, again_rates),
+    ):
+        accelerator_seconds += seconds * count
+        price = price_per_second(part_rates, count)
+        cost = None if cost is None or price is None else cost + price * seconds
+    return replace(
+        incident,
+        seconds=notice + redone + again,
+        cost=cost,
+        accelerator_hours=accelerator_seconds / 3600,
+    )
 
 
 def _stalls(attempt: AttemptLedger, place: int) -> Iterator[Dated]:
