@@ -176,3 +176,15 @@ def test_the_calculator_sees_a_retry_that_fails_while_it_reinitialises(ago):
     kinds = goodput.BadputType
     found = (percent, badput[kinds.ELASTIC_SLICE_DOWN], badput[kinds.ELASTIC_REINITIALIZATION])
     assert found == pytest.approx((40, 30, 20), abs=0.5)
+
+
+def test_a_restart_that_repeats_the_first_start_time_keeps_the_earlier_attempt(ago):
+    for steps in (range(10), range(7, 17)):
+        recorder = recorder_of()
+        recorder.record_job_start_time(ago(20))
+        for step in steps:
+            recorder.record_step_start_time(step)
+        measurement.shutdown()
+    found = summary()
+    assert (len(found.attempts), found.kept_steps, found.redone_steps) == (2, 17, 3)
+    assert ["before the previous event" in warning for warning in found.warnings] == [True]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
 from datetime import datetime
 from typing import Any
 
-from recorders import Event, measurement
+from recorders import Event, measurement, summarize
 from recorders.events import PHASES
 from trainer_hooks._common.session import Session, guarded
 
@@ -21,6 +22,7 @@ _PARTS_OF_REINIT = ("accelerator_init", "training_preparation", "checkpoint_rest
 _CUSTOM_PHASE = (Event.START_CUSTOM_BADPUT_EVENT, Event.END_CUSTOM_BADPUT_EVENT)
 #: A given time may be this far out of order before the report says so.
 _ORDER_TOLERANCE_NS = 10**9
+_HISTORY_WAIT_SECONDS = 5.0
 _TIME_WARNING = (
     "GoodputRecorder was given a time in the future, before the previous event or before the host "
     "started, or something that is not a time. The nearest possible time was used."
@@ -59,7 +61,13 @@ class RecordedJob:
     def join(self, moment: Moment) -> None:
         """Starts the measurement. Raises ConfigError for a bad config."""
         given_ns = _monotonic_ns(moment)
-        self._start_ns = min(max(1, given_ns or time.monotonic_ns()), time.monotonic_ns())
+        now_ns = time.monotonic_ns()
+        self._start_ns = min(max(1, given_ns or now_ns), now_ns)
+        # A restarted job may give its first start again, which would hide the earlier attempts.
+        if now_ns - self._start_ns > _ORDER_TOLERANCE_NS and _has_run_since(
+            self.name, self.began_at
+        ):
+            self._start_ns = now_ns
         self._session.start(self._start_ns)
 
     def leave(self) -> None:
@@ -180,6 +188,21 @@ class RecordedJob:
         if thread not in (None, threading.get_ident()):
             more["on_thread"] = thread
         self.record(event, moment, **more)
+
+
+def _has_run_since(name: str, epoch_s: float) -> bool:
+    """Says whether the run has records after that time. A slow directory is taken to have none."""
+    run_dir = measurement.locate_run(run=name)
+    ends: list[float] = []
+
+    def read() -> None:
+        with contextlib.suppress(Exception):
+            ends.append(summarize(run_dir).end or 0.0)
+
+    reader = measurement.BackgroundThread("earlier-attempts", read)
+    reader.try_start()
+    reader.join(_HISTORY_WAIT_SECONDS)
+    return any(end > epoch_s for end in ends)
 
 
 def _monotonic_ns(moment: Moment) -> int | None:
