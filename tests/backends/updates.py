@@ -5,8 +5,9 @@ from collections import Counter
 
 from recorders import Entry, Event, Job, Summary, Update
 from recorders.summary import StepTimes
+from tests.support.scripted import EPOCH_NS
 
-T0 = 1_767_225_600 * 10**9
+T0 = EPOCH_NS
 JOB = Job(run="llama", host="node-1", pid=7, metadata={"team": "vision"})
 AWKWARD = 'say "hi"\nthen \\ go'
 
@@ -48,6 +49,14 @@ def summary(**fields):
     return Summary(**{**known, **fields})
 
 
+def make_update(summary, job, entries=(), *, counts=None, **fields):
+    """Return an update. What a recorder counts with it is added to the `Counter` in `counts`."""
+    counts = Counter() if counts is None else counts
+    return Update(
+        entries, summary, job, count=lambda name, amount: counts.update({name: amount}), **fields
+    )
+
+
 class Feeder:
     """Hands a recorder updates, and keeps what it counts."""
 
@@ -62,8 +71,12 @@ class Feeder:
 
     def __call__(self, entries=(), final=False, within=30, **fields):
         deadline = time.monotonic() + within if final else None
-        update = Update(list(entries), summary(**fields), self.job, final, deadline, self._count)
+        update = make_update(
+            summary(**fields),
+            self.job,
+            list(entries),
+            counts=self.counts,
+            final=final,
+            deadline=deadline,
+        )
         self.recorder.export(update)
-
-    def _count(self, name, amount):
-        self.counts[name] += amount

@@ -6,8 +6,7 @@ import zlib
 
 from rich.console import Console
 
-from recorders import Entry, Event, Job, JournalError, _encoding
-from recorders.analysis.timeline.header import Header
+from recorders import Event, Job, JournalError, _encoding
 from recorders.analysis.timeline.settings import Rates, StallLimits
 from recorders.interchange.jsonl import lines
 from recorders.journal import file_names, format
@@ -15,8 +14,7 @@ from recorders.journal.stores.segments import SegmentedStore
 from recorders.journal.writer import FrameWriter
 from recorders.report.terminal import print_report
 from recorders.runs.run import Run
-
-SECOND, EPOCH = 10**9, 1_767_225_600 * 10**9
+from tests.support.scripted import EPOCH_SECONDS, SECOND, Script, make_header
 
 
 class Memory:
@@ -42,10 +40,9 @@ class Memory:
 
 def header(rank=0, attempt=0):
     job = Job("job", rank, 2, leader=not rank, host=f"n{rank}", pid=7, metadata={"team": "x"})
-    return Header(
-        file_names.new_id(EPOCH, f"{attempt:02}"),
+    return make_header(
         job,
-        offset_ns=EPOCH,
+        serial=attempt,
         limits=StallLimits(2.0),
         rates=Rates(tokens_per_step=8, price_per_hour=1),
         window_seconds=(5, 3600),
@@ -80,11 +77,11 @@ def story(start=1, first=0, steps=12):
         (Event.FAILURE, {"details": {"type": "E", "message": "m", "place": "p", "fatal": True}}),
         (Event.END_JOB, {}),
     ]
-    time, entries = start * SECOND, []
-    for event, more in script:
-        time += 5 * SECOND if event is Event.HEARTBEAT else SECOND // 10
-        entries.append(Entry(event, time, **more))
-    return entries
+    process = Script(header(), start * SECOND)
+    for event, fields in script:
+        process.now += 5 * SECOND if event is Event.HEARTBEAT else SECOND // 10
+        process.record(event, **fields)
+    return process.entries
 
 
 def frames_of(header, entries, size=16, roll_up_every=2):
@@ -126,7 +123,7 @@ def exercise(files):
         return None
     json.dumps(summary.to_dict(), allow_nan=False)
     print_report(summary, Console(file=io.StringIO()), everything=True)
-    run.summary(since=EPOCH / SECOND + 7, until=EPOCH / SECOND + 9)
+    run.summary(since=EPOCH_SECONDS + 7, until=EPOCH_SECONDS + 9)
     for process in run.processes:
         for _ in lines(process.timeline, process.entries()):
             pass

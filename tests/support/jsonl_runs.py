@@ -8,8 +8,9 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from recorders.cli import main
+from tests.support.scripted import EPOCH_SECONDS
 
-T0 = 1767225600
+T0 = EPOCH_SECONDS
 #: Markup for HTML, plotly and Rich, and an escape for a terminal.
 NASTY = "</script><img src=x onerror=window.hacked=1><a href='x'>%{x}</a>[red]\x1b[2J é"
 

@@ -1,46 +1,51 @@
 """Scripts what each rank of a job recorded, with times that a test chooses."""
 
-import itertools
-
-from recorders import Entry, Event, _encoding
+from recorders import Event
 from recorders.analysis.summarize import build_rank_ledgers, build_summary, leader_of
-from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.settings import StallLimits
-from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.events import PHASES
 from recorders.job.model import Job
-from recorders.journal.stores import open_store
-from recorders.journal.writer import write_journal
 from recorders.runs.scheduler_facts import ask_scheduler
+from tests.support.scripted import (
+    EPOCH_SECONDS,
+    SECOND,
+    Script,
+    build_timeline,
+    make_header,
+    write_run,
+)
 
-EPOCH = 1_767_225_600
 LOST = "[gloo/transport/tcp/pair.cc:544] Connection closed by peer [10.0.0.1]:123"
 TIMED_OUT = "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 600000ms for recv"
-_ids = itertools.count(1)
 
 
-class Rank:
+class Rank(Script):
     """A step takes 1 s: 0.1 loading, then 0.5 in `forward` and 0.4 in `sync`."""
+
+    #: `now` is in seconds.
+    TICK_NS = SECOND
 
     def __init__(self, rank, size, *, start=0.0, skew=0.0, imported=False, marks=True, **job):
         limits = StallLimits(stall_limits=job.pop("stall_limits", {}))
         job = {"host": f"n{rank // 2}", "leader": rank == 0, **job}
-        self.header = Header(
-            f"0-{next(_ids):x}",
+        header = make_header(
             Job("run", rank, size, **job),
-            round(start * 1e9),
-            round((EPOCH + skew) * 1e9),
+            start_ns=round(start * 1e9),
+            offset_ns=round((EPOCH_SECONDS + skew) * 1e9),
             limits=limits,
             silence_seconds=0 if imported else 32,
         )
-        self.now, self.entries, self.marks = start, [], marks
-        self.running = self.stopped = False
-        self.is_recovered, self.stacks = True, ""
+        super().__init__(header, start)
+        self.marks = marks
+        self.running = False
+        self.stopped = False
+        self.is_recovered = True
+        self.stacks = ""
         self.add(Event.START_JOB)
 
     def add(self, event, step=None, name=None, **details):
         if self.marks or "SECTION" not in event.name:
-            self.entries.append(Entry(event, round(self.now * 1e9), step, name, details=details))
+            self.record(event, step, name=name, details=details)
         return self
 
     def wait(self, seconds):
@@ -89,22 +94,17 @@ class Rank:
         self.add(Event.FAILURE, type=kind, message=message, phase=phase, fatal=True, **details)
         return self.end()
 
-    def end(self):
-        return self.add(Event.END_JOB)
-
     def timeline(self, bounded=False):
-        timeline = Timeline(self.header, bounded=bounded)
-        for batch in _encoding.encode(self.entries):
-            timeline.feed(batch)
-        liveness = Liveness(
-            now_ns=round(self.now * 1e9) if self.running else None,
+        return build_timeline(
+            self,
+            bounded=bounded,
+            roll_up=False,
+            now_ns=self.now_ns if self.running else None,
             is_current=self.stopped,
             is_suspended=self.stopped,
             is_recovered=self.is_recovered,
             stacks=self.stacks,
         )
-        timeline.observe(liveness)
-        return timeline
 
 
 def job(size=4, steps=10, first=0, skews=None, **options):
@@ -140,5 +140,4 @@ def live(rank, bounded=False):
 
 
 def write(ranks, run_dir):
-    for rank in ranks:
-        write_journal(open_store(run_dir), rank.header, rank.entries)
+    write_run(ranks, run_dir)

@@ -5,11 +5,10 @@ import numpy as np
 from recorders import Event, _encoding
 from recorders.analysis.diagnosis.detectors import diagnose
 from recorders.analysis.summarize import build_rank_ledgers
-from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.job.model import Job
+from tests.support.scripted import make_header
 
-EPOCH = 1_767_225_600 * 10**9
 NAMES = {1: "forward", 2: "sync"}
 
 
@@ -54,7 +53,7 @@ def timelines(
         last = _encoding.RECORD.pack(ends[-1], _encoding.NO_STEP, Event.END_JOB.value)
         role = roles[rank] if roles else "trainer"
         job = Job("sim", rank, ranks, role=role, leader=rank == 0, host=f"n{rank // per_host}")
-        timeline = Timeline(Header(f"{rank:x}-0", job, offset_ns=EPOCH))
+        timeline = Timeline(make_header(job, serial=rank))
         timeline.feed(_encoding.Batch(0, first + data.tobytes() + last, NAMES))
         timeline.roll_up(None if rank == 0 else lambda: (b"", []))
         found.append(timeline)

@@ -8,15 +8,10 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from recorders.analysis.timeline.header import Header
-from recorders.events import PHASES, Entry, Event
+from recorders.events import PHASES, Event
 from recorders.job.model import Job
-from recorders.journal.file_names import new_id
-from recorders.journal.stores import open_store
-from recorders.journal.writer import write_journal
+from tests.support.scripted import EPOCH_NS, SECOND, Script, make_header, phase_events, write_run
 
-SECOND = 10**9
-EPOCH = 1767225600 * SECOND
 NEVER = float("inf")
 
 
@@ -94,10 +89,7 @@ class History:
         return self.nanoseconds["productive"] / self.nanoseconds.total()
 
     def write(self, run_dir):
-        store = open_store(run_dir)
-        for header, entries in self.processes:
-            write_journal(store, header, entries)
-        return run_dir
+        return write_run(self.processes, run_dir)
 
 
 def simulate(scenario, seed=0, *, events=True):
@@ -149,7 +141,7 @@ class _Job:
 
     def attempt(self, world_size):
         plan, fate, index = self.plan, self.fate, len(self.history.outcomes)
-        self.entries, self.open, self.current, self.stepped = [], [], None, False
+        self.open, self.current, self.stepped = [], None, False
         self.notice, self.saved_after, self.rolling_back, self.restored = 0, None, False, 0
         self.boot = self.now - self.dice.randrange(1, 10**6) * SECOND
         life = plan.between_failures * fate.expovariate(1)
@@ -165,11 +157,12 @@ class _Job:
             # Either the clock goes wrong during the attempt, or it is put right.
             jump = self.dice.choice((-3600, 3600)) * SECOND
             error -= self.dice.choice((0, jump))
-        offset = EPOCH + self.boot + error
+        offset = EPOCH_NS + self.boot + error
         job = Job("simulated", world_size=world_size, host=f"host-{index}", pid=1000 + index)
-        header = Header(new_id(offset, f"{index:012x}"), job, self.now - self.boot, offset)
+        header = make_header(job, start_ns=self.now - self.boot, offset_ns=offset, serial=index)
+        self.script = Script(header)
         follows = self.history.processes[-1][0].id if index else None
-        self.history.processes.append((header, self.entries))
+        self.history.processes.append((header, self.script.entries))
         self.record(Event.START_JOB)
         self.record(Event.HEARTBEAT, details={"follows": follows, "clock_shift_ns": jump})
         try:
@@ -262,8 +255,7 @@ class _Job:
         incident.redone_steps += 1
 
     def phase(self, name, inner=(), close=True):
-        start, end = PHASES.get(name, _CUSTOM)
-        label = None if name in PHASES else name
+        start, end, label = phase_events(name)
         self.record(start, name=label)
         self.open.append((name, end, label))
         for nested in inner:
@@ -350,7 +342,5 @@ class _Job:
 
     def record(self, event, step=None, **more):
         if self.events:
-            self.entries.append(Entry(event, self.now - self.boot, step, **more))
-
-
-_CUSTOM = (Event.START_CUSTOM_BADPUT_EVENT, Event.END_CUSTOM_BADPUT_EVENT)
+            self.script.now = self.now - self.boot
+            self.script.record(event, step, **more)

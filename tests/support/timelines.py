@@ -1,40 +1,34 @@
 """Writes timelines by hand, and summarises them without a directory."""
 
 import contextlib
-import itertools
 
-from recorders import _encoding
 from recorders.analysis.summarize import build_summary, leader_of
-from recorders.analysis.timeline.header import Header
-from recorders.analysis.timeline.settings import Rates, StallLimits
-from recorders.analysis.timeline.timeline import Liveness, Timeline
-from recorders.events import PHASES, Entry, Event
+from recorders.analysis.timeline.timeline import Timeline
+from recorders.events import Event
 from recorders.job.model import Job
-from recorders.journal.file_names import new_id
-from tests.support.simulator import EPOCH, SECOND
+from tests.support.scripted import (
+    EPOCH_NS,
+    SECOND,
+    Script,
+    build_timeline,
+    make_header,
+    phase_events,
+)
 
-_ids = itertools.count()
 
+class Process(Script):
+    """One process, with `now` in nanoseconds. `at` is in true seconds since `EPOCH_NS`."""
 
-class Process:
-    """Records on a clock that moves only when told. `at` is in true seconds since `EPOCH`."""
-
-    def __init__(self, at=0, *, wall_error=0, end_step=True, start=True, job=None, **header):
-        self.now, self.entries, self.end_step = round((at + 1000) * SECOND), [], end_step
-        offset = EPOCH + round((wall_error - 1000) * SECOND)
-        header.setdefault("limits", StallLimits())
-        header.setdefault("rates", Rates())
-        name = new_id(offset, f"{next(_ids):012x}")
-        self.header = Header(name, Job("run", **(job or {})), self.now, offset, **header)
+    def __init__(self, at=0, *, wall_error=0, end_step=True, start=True, job=None, **fields):
+        start_ns = round((at + 1000) * SECOND)
+        offset_ns = EPOCH_NS + round((wall_error - 1000) * SECOND)
+        job = Job("run", **(job or {}))
+        super().__init__(
+            make_header(job, start_ns=start_ns, offset_ns=offset_ns, **fields), start_ns
+        )
+        self.end_step = end_step
         if start:
             self.record(Event.START_JOB)
-
-    def __iter__(self):
-        return iter((self.header, self.entries))
-
-    def record(self, event, step=None, **more):
-        self.entries.append(Entry(event, self.now, step, **more))
-        return self
 
     def wait(self, seconds):
         self.now += round(seconds * SECOND)
@@ -52,11 +46,10 @@ class Process:
 
     @contextlib.contextmanager
     def inside(self, name, thread=0):
-        custom = (Event.START_CUSTOM_BADPUT_EVENT, Event.END_CUSTOM_BADPUT_EVENT)
-        start, end = PHASES.get(name, custom)
-        self.record(start, name=None if name in PHASES else name, thread=thread)
+        start, end, label = phase_events(name)
+        self.record(start, name=label, thread=thread)
         yield
-        self.record(end, name=None if name in PHASES else name, thread=thread)
+        self.record(end, name=label, thread=thread)
 
     def phase(self, name, seconds):
         with self.inside(name):
@@ -68,32 +61,21 @@ class Process:
     def fail(self):
         return self.record(Event.FAILURE, details={"type": "RuntimeError"})
 
-    def end(self):
-        return self.record(Event.END_JOB)
-
 
 def timeline(process, *, bounded=False, size=1024):
-    header, entries = process
-    result = Timeline(header, bounded=bounded)
-    for batch in _encoding.encode(entries, size):
-        result.feed(batch)
-        if result.due:
-            result.roll_up()
-    result.observe(Liveness())
-    return result
+    """Return its timeline once it is over."""
+    return build_timeline(process, bounded=bounded, size=size)
 
 
 def running(process):
-    """Its timeline while it still runs, as the process itself sees it."""
-    result = timeline(process, bounded=True)
-    result.observe(Liveness(now_ns=process.now, is_current=True))
-    return result
+    """Return its timeline while it still runs, as the process itself sees it."""
+    return build_timeline(process, bounded=True, size=1024, now_ns=process.now, is_current=True)
 
 
 def summarize(*processes, since=None, until=None, **rates):
-    """Takes processes or timelines. `since` and `until` are seconds since `EPOCH`."""
+    """Takes processes or timelines. `since` and `until` are seconds since `EPOCH_NS`."""
     timelines = [p if isinstance(p, Timeline) else timeline(p) for p in processes]
-    since, until = (t if t is None else EPOCH + round(t * SECOND) for t in (since, until))
+    since, until = (t if t is None else EPOCH_NS + round(t * SECOND) for t in (since, until))
     summary = build_summary(timelines, leader_of(timelines), since=since, until=until, rates=rates)
     check(summary)
     return summary

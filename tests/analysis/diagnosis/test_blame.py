@@ -4,17 +4,8 @@ import pytest
 
 from recorders import Event
 from recorders.analysis.diagnosis.hangs.windows import LIVE_STALLS
-from tests.support.rank_histories import (
-    EPOCH,
-    LOST,
-    TIMED_OUT,
-    Rank,
-    but,
-    job,
-    live,
-    only,
-    summary,
-)
+from tests.support.rank_histories import LOST, TIMED_OUT, Rank, but, job, live, only, summary
+from tests.support.scripted import EPOCH_SECONDS
 
 
 @pytest.mark.parametrize("seconds", [6, 600])
@@ -88,7 +79,7 @@ def test_a_job_whose_other_rank_raised_has_failed_in_every_window(leader_end):
             rank.wait(0.1).add(Event.EXIT, signal="SIGTERM")
         if leader_end != "killed":
             rank.end()
-    for window in ({}, {"since": (EPOCH + 5) * 10**9}):
+    for window in ({}, {"since": (EPOCH_SECONDS + 5) * 10**9}):
         found = summary(ranks, **window)
         assert (found.outcome, found.attempts[0].reason) == ("failed", "KeyError")
         assert found.incidents[0].finding_id == found.findings[0].id

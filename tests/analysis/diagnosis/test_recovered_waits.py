@@ -4,7 +4,8 @@ import pytest
 
 from recorders import Event
 from recorders.analysis.diagnosis.hangs import snapshots
-from tests.support.rank_histories import EPOCH, but, job, summary
+from tests.support.rank_histories import but, job, summary
+from tests.support.scripted import EPOCH_SECONDS
 
 
 def in_collective(rank, seconds, *, is_waiting=True, is_idle=False):
@@ -115,4 +116,6 @@ def test_a_window_has_its_own_part_of_the_wait():
     for rank in ranks:
         in_sync(rank, 600)
 
-    assert finished(ranks, until=(EPOCH + 110) * 10**9).seconds["stall"] == pytest.approx(100)
+    assert finished(ranks, until=(EPOCH_SECONDS + 110) * 10**9).seconds["stall"] == pytest.approx(
+        100
+    )

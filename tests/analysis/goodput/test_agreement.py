@@ -13,7 +13,8 @@ from recorders.runs.run import Run
 from tests.analysis.goodput.test_properties import garbage, quick
 from tests.analysis.goodput.test_simulated import EVERYTHING
 from tests.support import cli, eventually, report
-from tests.support.simulator import EPOCH, History, simulate
+from tests.support.scripted import EPOCH_NS
+from tests.support.simulator import History, simulate
 from tests.support.timelines import summarize, timeline
 
 
@@ -44,7 +45,7 @@ def test_rollups_on_disk_replay_and_a_training_process_agree(tmp_path):
     run_dir = history.write(tmp_path / "run")
     bounded = [timeline(process, bounded=True, size=100) for process in history.processes]
     for since, until in [(None, None), (1234.5, 7000.25)]:
-        window = (t and EPOCH / 1e9 + t for t in (since, until))
+        window = (t and EPOCH_NS / 1e9 + t for t in (since, until))
         on_disk = recorders.summarize(run_dir, *window)
         assert on_disk == summarize(*history.processes, since=since, until=until)
         live = summarize(*bounded, since=since, until=until)

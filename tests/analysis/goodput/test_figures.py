@@ -10,7 +10,7 @@ from recorders import Event
 from recorders.analysis.goodput import breakdown
 from recorders.analysis.goodput.build import build_rank_ledger
 from recorders.analysis.timeline.settings import Rates
-from tests.support.simulator import EPOCH, SECOND
+from tests.support.scripted import EPOCH_NS, SECOND
 from tests.support.timelines import Process, check, running, spent, summarize, timeline
 
 
@@ -161,7 +161,7 @@ def test_a_window_says_nothing_of_what_came_after_it():
 def without(processes, *intervals):
     """The summary without those intervals of seconds."""
     ledger = build_rank_ledger([timeline(process) for process in processes])
-    exclude = [(EPOCH + since * SECOND, EPOCH + until * SECOND) for since, until in intervals]
+    exclude = [(EPOCH_NS + since * SECOND, EPOCH_NS + until * SECOND) for since, until in intervals]
     summary = breakdown.summarize(processes[0].header.job, ledger, exclude=exclude)
     check(summary)
     return summary

@@ -16,7 +16,7 @@ from recorders.analysis.timeline.state import snapshot
 from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.events import Event
 from recorders.journal import format
-from tests.support.simulator import EPOCH, SECOND
+from tests.support.scripted import EPOCH_NS, SECOND
 from tests.support.timelines import Process, summarize, timeline
 
 quick = settings(
@@ -104,9 +104,9 @@ def rolled_up_at_random(process, dice, bounded=False):
 
 
 def borders(processes, dice, count):
-    """Instants in seconds since `EPOCH`: those of events, and others."""
+    """Instants in seconds since `EPOCH_NS`: those of events, and others."""
     times = [
-        (e.time_ns + p.header.offset_ns - EPOCH) / SECOND for p in processes for e in p.entries
+        (e.time_ns + p.header.offset_ns - EPOCH_NS) / SECOND for p in processes for e in p.entries
     ]
     return sorted(
         dice.choice(times or [0]) + dice.choice([0, 0, 0.1, -3, 40]) for _ in range(count)

@@ -1,10 +1,10 @@
 """Updates with known contents."""
 
-from collections import Counter
 from dataclasses import replace
 
-from recorders import Job, Summary, Update
+from recorders import Job, Summary
 from recorders.summary import CATEGORIES, StepTimes, Window
+from tests.backends.updates import make_update
 
 LEADER = Job(run="llama", host="n1", world_size=4)
 WORKER = replace(LEADER, rank=3, local_rank=1, leader=False)
@@ -28,14 +28,8 @@ def update(job=LEADER, seconds=None, *, final=False, deadline=None, counts=None,
         step_time=STEPS,
         process_step_time=STEPS,
     )
-    counts = Counter() if counts is None else counts
-    return Update(
-        (),
-        replace(summary, **fields),
-        job,
-        final=final,
-        deadline=deadline,
-        count=lambda name, amount: counts.update({name: amount}),
+    return make_update(
+        replace(summary, **fields), job, counts=counts, final=final, deadline=deadline
     )
 
 
