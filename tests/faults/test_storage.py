@@ -28,6 +28,13 @@ def report_on(disk):
     return json.loads(disk.run(*command))
 
 
+def has_steps(run_dir):
+    try:
+        return bool(started_steps(run_dir))
+    except recorders.JournalError:
+        return False
+
+
 def assert_no_hang(found):
     assert not found["seconds"]["stall"] and not found["stalled"]
     assert "hang" not in [finding["kind"] for finding in found["findings"]]
@@ -66,7 +73,9 @@ def test_a_disk_that_stays_full_is_no_death_and_no_goodput_to_another_host(
     job = launch(disk.prefix)
     job("from recorders.capture import pipeline; pipeline._SILENCE_SECONDS = 5")
     job(f"start(dir={disk.path!r}, {SHORT_FUSE}); train(10)")
-    eventually(lambda: report_on(disk) and started_steps(disk.copy()))
+    # The job is idle meanwhile, and starting a report could take longer than its limit.
+    eventually(lambda: "journal" in disk.run("ls", f"{disk.path}/job", check=False))
+    eventually(lambda: has_steps(disk.copy()))
     disk.fill()
     job("train(1000)")
     steps = job("train_for(6)")
