@@ -103,6 +103,13 @@ def test_what_a_program_causes_or_finds_there_does_not_blame_the_host(name):
     assert any(UUID in sentence for sentence in finding.evidence)
 
 
+@pytest.mark.parametrize("name", ["gpu_xid_94", "gpu_xid_144", "gpu_xid_149"])
+def test_a_fault_that_a_healthy_gpu_can_report_excludes_no_host(name):
+    rank = read(Rank(0, 1).steps(3), UUID, **{name: 1}).raises("CUDA error: unknown", "other")
+    finding = only([rank])
+    assert (finding.root_cause, finding.action) == ("gpu_hardware", "restart")
+
+
 def test_a_fault_that_training_outlived_does_not_explain_a_later_bug():
     rank = read(Rank(0, 1).steps(3), UUID, gpu_xid_74=1).steps(3, 200)
     assert only([rank.raises("'x'", "other", "KeyError")]).root_cause == "user_code"

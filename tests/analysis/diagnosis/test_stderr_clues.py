@@ -42,6 +42,7 @@ def ended(stderr, status=1, steps=0, **details):
         (CANCELLED.format("DUE TO TIME LIMIT "), -9, "preempted"),
         (CANCELLED.format(""), -9, "unknown"),
         (IMPORT, -9, "unknown"),
+        (IMPORT + "E0101 00:00:00 api.py:9] failed (exitcode: -11)\n" + SUMMARY, 1, "unknown"),
         (IMPORT + "RuntimeError: something new\n", 1, "unknown"),
         ("UserWarning: No module named 'apex'\nthe loss is nan, skipping\n", 1, "unknown"),
         ("n0:1:1 [0] NCCL WARN NET/Plugin: cannot open shared object file\n", -6, "unknown"),
@@ -58,6 +59,10 @@ def test_an_import_error_is_quoted_with_the_users_line():
         "The command printed \"ModuleNotFoundError: No module named 'flash'\".",
         "The innermost line of your own code was /code/model.py:1 in <module>.",
     )
+
+
+def test_an_import_error_that_the_program_printed_and_got_over_stops_nothing():
+    assert ended(IMPORT + "\nGoing on without it.\nThe lock is taken.\n").action == "restart"
 
 
 def test_lines_from_before_the_last_steps_do_not_count():

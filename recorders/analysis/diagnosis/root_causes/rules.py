@@ -330,6 +330,7 @@ RULES = (
         r"Recomputed values for the following tensors|changed size during iteration",
         r"can only be called in training mode|No rendezvous handler for",
         r"does not broadcast with|number of dimensions in the tensor|Parent directory \S+ does not",
+        r"python[\d.]*: can't open file",
         strength=Strength.LIKELY,
     ),
     # The CUDA runtime and ROCm, about a kernel's bad pointer. NVIDIA's catalogue puts these down to

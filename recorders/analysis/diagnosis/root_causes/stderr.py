@@ -48,6 +48,13 @@ _HARMLESS = re.compile(
     r"NCCL WARN.{0,40}(NET/Plugin|TUNER/Plugin|No device found|NET/OFI (aws-ofi-nccl|Only EFA))|"
     r"NCCL WARN Failed to open libibverbs|CANCELLED AT \S+ (\*\*\*|DUE TO TASK FAILURE)"
 )
+#: What a launcher or another worker prints after a worker has died of an exception.
+_AFTER_THE_END = re.compile(
+    r"\s|Traceback|\[?[WE]\d{4} |\w+:torch\.distributed|\[.{0,40}\[(launch|runner)\.py|"
+    r"srun: |slurmstepd|-{5}"
+)
+#: torchrun and DeepSpeed, about a worker that died of SIGKILL or SIGSEGV, and so of no exception.
+_WORKER_KILLED = re.compile(r"(failed \(exitcode: |exits with return code = )-(9|11)\b")
 #: An error's text may go on over this many lines.
 _MESSAGE_LINES = 8
 _NATIVE_LINES = 50
@@ -67,6 +74,8 @@ class _Error:
     texts: Sequence[ErrorText]
     rank: int | None
     user_line: str | None = None
+    #: Other output came next, so the program may have printed this error and gone on.
+    may_be_survived: bool = False
 
     @property
     def quoted(self) -> str:
@@ -173,6 +182,7 @@ def _classified(
 ) -> list[tuple[Clue, _Error]]:
     """Return a log's errors with their clues. Every export asks again, hence the cache."""
     rules = dict(rule_items)
+    with_exceptions = with_exceptions and not _WORKER_KILLED.search(text)
     return [
         (classify(error.texts, user_rules=rules) or Clue(""), error)
         for error in _errors(text.split("\n"), rules, with_exceptions=with_exceptions)
@@ -194,7 +204,8 @@ def _in_context(clue: Clue, error: _Error, holder: RankAttempt, detection: Detec
         if not hosts and saved_by_supervisor(holder).get("is_local"):
             hosts = {holder.job.host}
     blames_host = clue.blames_host and hosts == {detection.finding.host}
-    return replace(clue, sentence=sentence, blames_host=blames_host)
+    is_permanent = clue.is_permanent and not error.may_be_survived
+    return replace(clue, sentence=sentence, blames_host=blames_host, is_permanent=is_permanent)
 
 
 def _errors(lines: list[str], rules: Mapping[str, str], *, with_exceptions: bool) -> list[_Error]:
@@ -236,7 +247,15 @@ def _exceptions(lines: list[str], bare: list[str]) -> list[_Error]:
         # Workers that fail alike mix their lines, so the frames may lie before another's error.
         frames = "\n".join(bare[:index]).rpartition(_TRACEBACK)[2].split("\n")
         user_line = innermost_user_line("\n".join(reversed(frames)))
-        found.append(_Error(texts=texts, rank=_rank_in(lines[index]), user_line=user_line))
+        following = next(filter(str.strip, bare[start:]), None)
+        found.append(
+            _Error(
+                texts=texts,
+                rank=_rank_in(lines[index]),
+                user_line=user_line,
+                may_be_survived=following is not None and not _AFTER_THE_END.match(following),
+            )
+        )
     return found
 
 

@@ -26,11 +26,14 @@ _HARDWARE_XIDS = {
     "120": "a firmware error",
     "140": "an unrecovered memory error",
     "143": "it failed to initialise",
+}
+#: The fault is the hardware's, but this GPU may be used again. One broken NVLink is reported by
+#: every host of its domain.
+_BLAMELESS_XIDS = {
+    "94": "a contained memory error",
     "144": "an NVLink error",
     "149": "an NVLink error",
 }
-#: The fault is the hardware's, but the GPU may be used again at once.
-_CONTAINED_XID = "94"
 #: A bad kernel or address causes these, and so does ending a process while its kernels run.
 _PROGRAM_XIDS = frozenset(("13", "31", "32", "43", "45", "68"))
 #: With more faulty GPUs than this, the rest are not listed.
@@ -90,8 +93,8 @@ def _xid(code: str) -> _Fault:
     words = f"reported Xid {printable(code)}"
     if code in _HARDWARE_XIDS:
         return _Fault(f"{words}: {_HARDWARE_XIDS[code]}", Strength.DIRECT)
-    if code == _CONTAINED_XID:
-        return _Fault(f"{words}: a contained memory error", Strength.LIKELY)
+    if code in _BLAMELESS_XIDS:
+        return _Fault(f"{words}: {_BLAMELESS_XIDS[code]}", Strength.LIKELY)
     if code in _PROGRAM_XIDS:
         return _Fault(f"{words}, which is usually caused by the program and not by the hardware")
     return _Fault(words)
