@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any
 
 from recorders._encoding import RECORD, Batch
@@ -15,8 +12,8 @@ from recorders.analysis.timeline import histogram, recurring, stall_archive, sta
 from recorders.analysis.timeline.dispatch import RecordDispatcher
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.pace import Pace, PaceSampler
+from recorders.analysis.timeline.past_totals import PastTotals
 from recorders.analysis.timeline.readings import Readings, is_readings_note
-from recorders.analysis.timeline.replay import interpolated, replayed, replayed_time
 from recorders.analysis.timeline.rollup import AMOUNT, SECTION, Note, Part, Replay, Rollup
 from recorders.analysis.timeline.span_tracker import SpanTracker
 from recorders.analysis.timeline.state import (
@@ -48,7 +45,6 @@ _KEPT_RECORDS = 131072
 _KEPT_ROWS = 262144
 #: Of a longer list of notes, the first and the last half of this many are kept.
 _KEPT_NOTES = 200
-_KEPT_INSTANTS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,11 +88,7 @@ class Timeline:
         #: For the diagnosis, which keeps here what it found in samples that have not changed.
         self.pace_cache: dict[Any, Any] = {}
         self._notes: list[Note] = []
-        #: The totals at each rollup. `_replays[i]` leads to `_totals[i]`.
-        self._totals: list[Totals] = []
-        self._replays: list[Replay | None] = []
-        #: How many records each of the latest replays holds.
-        self._replayable: deque[int] = deque()
+        self._past = PastTotals(header.limits)
         #: At the last rollup: the state, `reached`, and the time.
         self._rolled_state = snapshot(self.state)
         self._rolled_reached = (0, 0)
@@ -104,8 +96,6 @@ class Timeline:
         #: Since the last rollup: the batches, and the notes of archived stalls and readings.
         self._pending: list[Batch] = []
         self._archive_notes: list[Note] = []
-        self._totals_by_time: dict[int, Totals] = {}
-        self._times_by_step_count: dict[int, int] = {}
 
     def _use(self, state: State) -> None:
         self.state = state
@@ -282,19 +272,10 @@ class Timeline:
             if not stall_archive.is_archive_note(note) and not is_readings_note(note)
         ]
         del self._notes[_KEPT_NOTES // 2 : -_KEPT_NOTES // 2]
-        self._totals.append(rollup.mark)
-        self._replays.append(replay)
+        self._past.add(rollup.mark, replay)
 
     def _forget(self, records: int) -> None:
-        self._replayable.append(records)
-        totals = self._totals
-        while len(self._replayable) > 1 and sum(self._replayable) > _KEPT_RECORDS:
-            index = len(totals) - len(self._replayable)
-            self._replayable.popleft()
-            self._replays[index] = None
-            if index >= 2 and totals[index].time - totals[index - 2].time <= ROLLUP_NS:
-                del totals[index - 1]
-                del self._replays[index - 1]
+        self._past.forget(records, kept_records=_KEPT_RECORDS, spacing_ns=ROLLUP_NS)
         self.keep_rows(_KEPT_ROWS)
 
     # What is open. Each `mono_ns` is at or after `last_seen_ns`.
@@ -335,58 +316,14 @@ class Timeline:
         """Return the totals at a time at or after the first attempt's start."""
         if mono_ns >= self.state.last:
             return self._tracker.totals(mono_ns)
-        if mono_ns not in self._totals_by_time:
-            if len(self._totals_by_time) > _KEPT_INSTANTS:
-                self._totals_by_time.clear()
-            self._totals_by_time[mono_ns] = self._past_totals(mono_ns)
-        return self._totals_by_time[mono_ns]
-
-    def _past_totals(self, mono_ns: int) -> Totals:
-        index = bisect_right(self._totals, mono_ns, key=attrgetter("time"))
-        if records := self._records_before(index):
-            return replayed(self.header.limits, *records, mono_ns)
-        return self._interpolate(index, mono_ns)
-
-    def _records_before(self, index: int) -> tuple[State, Iterable[Batch]] | None:
-        """Return the state and records that lead to a rollup, or None if they are forgotten."""
-        batches: Iterable[Batch]
-        if index == len(self._totals):
-            state_before = self._rolled_state
-            batches = self._pending
-        elif replay := self._replays[index]:
-            state_before, batches = replay()
-        else:
-            return None
-        # A replay gives only totals, and those are the same under every revision of the rules.
-        return restore(state_before, migrate=False), batches
+        return self._past.at(mono_ns, self.state.attempts, self._since_rollup)
 
     def time_after(self, steps: int) -> int:
         """Return the time at which that many steps had finished. It must be at least one."""
-        known = self._times_by_step_count
-        if steps not in known:
-            if len(known) > _KEPT_INSTANTS:
-                known.clear()
-            index = bisect_left(self._totals, steps, key=attrgetter("rows"))
-            if records := self._records_before(index):
-                known[steps] = replayed_time(self.header.limits, *records, steps)
-            else:
-                earlier = self._totals[index - 1] if index else self.state.attempts[0].start
-                later = self._totals[index]
-                along_ns = (later.time - earlier.time) * (steps - earlier.rows)
-                known[steps] = earlier.time + along_ns // max(1, later.rows - earlier.rows)
-        return known[steps]
+        return self._past.time_after(steps, self.state.attempts, self._since_rollup)
 
-    def _interpolate(self, index: int, mono_ns: int) -> Totals:
-        """Return the totals at a time before the rollup with that index."""
-        attempts = self.state.attempts
-        attempt = attempts[max(0, bisect_right(attempts, mono_ns, key=lambda a: a.start.time) - 1)]
-        earlier = self._totals[max(0, index - 1)]
-        later = self._totals[index]
-        if not index or earlier.time <= attempt.start.time:
-            earlier = attempt.start
-        if attempt.end and mono_ns < attempt.end.time <= later.time:
-            later = attempt.end
-        return interpolated(earlier, later, mono_ns)
+    def _since_rollup(self) -> tuple[bytes, Iterable[Batch]]:
+        return self._rolled_state, self._pending
 
     # Steps. A row is the index of a step among all that the process has finished.
 
@@ -452,8 +389,7 @@ class Timeline:
         # The step is forgotten, so interpolate between the rollups on either side of it.
         low = (steps.row, steps.total)
         high = (known, total)
-        index = bisect_right(self._totals, row, key=attrgetter("rows"))
-        for totals in self._totals[max(0, index - 1) : index + 1]:
+        for totals in self._past.around(row):
             if low[0] < totals.rows <= row:
                 low = (totals.rows, totals.totals.get(STEP, 0))
             elif row < totals.rows < high[0]:
