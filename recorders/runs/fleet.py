@@ -73,7 +73,7 @@ def _facts(run: Run, period: Period) -> RunFacts | None:
         labels=labels,
         weeks=tuple(_weeks(run, period, summary, summary.start, summary.end)),
         attempts=tuple(_attempts(run, period, summary, summary.start, summary.end)),
-        losses=(*_incident_losses(run, summary), *_slowness_losses(run, summary)),
+        losses=(*_incident_losses(run, summary), *_slowness_losses(run, period, summary)),
         hosts=tuple(_host_uses(run, period, summary.start, summary.end)),
     )
 
@@ -146,10 +146,14 @@ def _incident_losses(run: Run, summary: Summary) -> Iterator[Loss]:
         )
 
 
-def _slowness_losses(run: Run, summary: Summary) -> Iterator[Loss]:
+def _slowness_losses(run: Run, period: Period, summary: Summary) -> Iterator[Loss]:
     for finding in summary.findings:
         if finding.kind not in ("straggler", "slowdown") or finding.time is None:
             continue
+        share = _share_within(run, period, summary, finding)
+        if not share:
+            continue
+        seconds = share * finding.seconds
         earlier = [attempt for attempt in summary.attempts if attempt.start <= finding.time]
         attempt = (earlier or summary.attempts[:1])[-1]
         yield Loss(
@@ -159,12 +163,26 @@ def _slowness_losses(run: Run, summary: Summary) -> Iterator[Loss]:
             # A slowdown of the whole job is no one host's.
             host=_blamed_host(run, attempt, finding) if finding.kind == "straggler" else None,
             gpu=_blamed_gpu(finding),
-            seconds=finding.seconds,
-            accelerator_hours=finding.seconds * attempt.accelerators / 3600,
+            seconds=seconds,
+            accelerator_hours=seconds * attempt.accelerators / 3600,
             is_incident=False,
             is_failure=False,
             message=finding.message,
         )
+
+
+def _share_within(run: Run, period: Period, summary: Summary, finding: Finding) -> float:
+    """Returns how much of a slowness finding, which covers the whole run, lies in the period."""
+    if period.since is None and period.until is None and not period.exclude:
+        return 1.0
+    stretches = [item for item in finding.details.get("stretches", ()) if "end_time" in item]
+    if length := sum(item["end_time"] - item["time"] for item in stretches):
+        start = summary.start or 0.0
+        end = summary.end or 0.0
+        inside = ((max(start, item["time"]), min(end, item["end_time"])) for item in stretches)
+        return float(sum(period.included_seconds(*part) for part in inside) / length)
+    whole_seconds = Period(rates=period.rates).summary(run).slow_step_seconds
+    return summary.slow_step_seconds / whole_seconds if whole_seconds else 1.0
 
 
 def _blamed_host(run: Run, attempt: Attempt, finding: Finding | None) -> str | None:

@@ -92,3 +92,21 @@ def test_steps_redone_after_an_elastic_wait_cost_the_accelerators_that_ran_them(
     assert fleet(*rate)["causes"][0]["accelerator_hours"] == pytest.approx(5 * 2 + 4 * 1)
     (incident,) = summary("runs/job", *rate, "--price-per-accelerator-hour", 3)["incidents"]
     assert incident["cost"] == pytest.approx(3 * 14)
+
+
+@pytest.mark.parametrize(
+    ("options", "lost"),
+    [
+        ((), [400]),
+        (("--since", T0 + 800), [200]),
+        (("--until", T0 + 600), [100]),
+        (("--exclude", T0 + 600, T0 + 1000), [200]),
+        (("--exclude", T0 + 300, T0 + 1300), []),
+    ],
+)
+def test_a_slowdown_costs_only_its_part_within_the_period(options, lost):
+    """Steps 400 to 799 take two seconds, and the others one."""
+    starts = [line(step + min(max(0, step - 400), 400), "START_STEP", step) for step in range(1200)]
+    imported([line(0, "START_JOB"), *starts, line(1600, "END_JOB")])
+    causes = fleet("--accelerators-per-rank", 3600, *options)["causes"]
+    assert [cause["accelerator_hours"] for cause in causes] == pytest.approx(lost, rel=0.01)
