@@ -93,28 +93,37 @@ def spoilt(seed):
     return {NAME: checksummed(pieces), **(NEIGHBOURS if chance.random() < 0.5 else {})}
 
 
-def test_raw_bytes(long):
+def test_a_journal_of_any_bytes_is_read(long):
     known = st.sampled_from([format.frame(*piece) for piece in PIECES])
     framed = st.builds(format.frame, st.sampled_from([kind for kind, _ in PIECES]), st.binary())
     files = st.lists(known | framed | st.binary() | known.map(lambda frame: frame[:20]))
 
+    accepted = []
+
     def check(parts):
-        assert exercise({NAME: b"".join(parts)}) or not any(parts)
+        run = exercise({NAME: b"".join(parts)})
+        assert run or not any(parts)
+        accepted.append(run is not None)
 
     fuzz(check, files, 100, long)
+    assert sum(accepted) > 0.5 * len(accepted)
 
 
 def test_frames_whose_checksums_hold_and_whose_content_is_nonsense(long):
     accepted = []
+    with_steps = []
 
     def check(seed):
         # A rollup can lie consistently, so its numbers are not checked.
         run = exercise(spoilt(seed))
         assert run is None or run.summary().elapsed_seconds >= 0
         accepted.append(run is not None)
+        # A reader that skipped every frame as damaged would still give a run.
+        with_steps.append(run is not None and all(p.timeline.step_count for p in run.processes))
 
     fuzz(check, st.integers(0, 2**32), 300, long)
     assert sum(accepted) > 0.9 * len(accepted)
+    assert sum(with_steps) > 0.5 * len(with_steps)
 
 
 def test_the_checks_refuse_no_rollup_that_a_writer_made(long, monkeypatch):
@@ -130,7 +139,8 @@ def test_the_checks_refuse_no_rollup_that_a_writer_made(long, monkeypatch):
         files = {NAME: b"".join(frames_of(header(), entries, size=4, roll_up_every=1))}
         with monkeypatch.context() as patch:
             patch.setattr(format, "decode_batch", lambda payload: pytest.fail("it was replayed"))
-            journals.read(files)
+            (process,) = journals.read(files).processes
+        assert process.timeline.state.next >= len(entries)
 
     fuzz(check, st.lists(rows, min_size=1, max_size=30), 100, long)
 
@@ -163,9 +173,10 @@ def test_what_could_take_for_ever_or_all_memory_does_not(files, monkeypatch):
         tracemalloc.stop()
 
 
-def test_rings(long):
+def test_a_ring_with_any_damage_is_read_or_passed_over(long):
     directory, location = os.environ["RECORDERS_RING_DIR"], os.path.realpath("runs/job")
     os.makedirs(location)
+    with_entries = []
 
     def check(seed):
         chance, label = random.Random(seed), ring_recovery.ring_label(header(), location)
@@ -176,12 +187,15 @@ def test_rings(long):
         file = create_ring(directory, file_prefix(location) + "x", 64, label)
         ring = file.ring
         writer = RingWriter(ring, lambda nothing: None)
-        for step in range(chance.randrange(50)):
+        # Most rings that have wrapped, or have a bad name or `saved`, give no entries.
+        # So half are spared those, and their damage reaches the decoder.
+        is_readable = chance.random() < 0.5
+        for step in range(chance.randrange(20 if is_readable else 50)):
             writer.record(step, Event.START_STEP, step, {"loss": 1.0})
         writer.note(Event.FAILURE, {"type": "E"})
         ring.put_note(1, spoil({"type": "E", "fatal": True}, chance), routine=False)
-        ring.put_name(chance.choice([1, 2**40, -1]), "name")
-        ring.saved = chance.choice([0, 0, 0, *NUMBERS])
+        ring.put_name(1 if is_readable else chance.choice([1, 2**40, -1]), "name")
+        ring.saved = 0 if is_readable else chance.choice([0, 0, 0, *NUMBERS])
         part = chance.choice([slice(0, ring.size)] * 5 + [slice(-24, None)])
         for _ in range(chance.randrange(4)):
             ring.buffer[part] = spoil_words(ring.buffer[part], chance)
@@ -191,9 +205,12 @@ def test_rings(long):
             for _ in ("alive", "dead"):
                 try:
                     recorders.summarize(location).to_dict()
-                    assert len(list(recorders.read_entries(location))) <= 66
+                    count = len(list(recorders.read_entries(location)))
+                    assert count <= 66
                 except JournalError as error:
                     assert "no journal" in str(error)
+                    count = 0
+                with_entries.append(count > 0)
                 file.release(remove=False)
             ring_recovery.sweep(directory)
         finally:
@@ -201,7 +218,8 @@ def test_rings(long):
             for path in Path(location).iterdir():
                 path.unlink()
 
-    fuzz(check, st.integers(0, 2**32), 200, long)
+    fuzz(check, st.integers(0, 2**32), 400, long)
+    assert sum(with_entries) > 0.2 * len(with_entries)
     with measurement.initialize(run="job") as running:
         measurement.record(Event.START_STEP, 0)
     assert running.summary().kept_steps == 1
