@@ -1,4 +1,4 @@
-"""What the commands that report share: options for times and rates, and their kinds of output."""
+"""What commands share: options for times, rates and recorders, and their kinds of output."""
 
 from __future__ import annotations
 
@@ -30,6 +30,14 @@ _RATE_HELP = {
     "price_per_hour": "What the whole job costs an hour.",
     "price_per_accelerator_hour": "What one accelerator costs an hour.",
 }
+
+recorder_spec_option = click.option(
+    "--recorder-spec",
+    "--recorder_spec",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="An option of a recorder. Repeat it for more.",
+)
 
 
 def time_option(flag: str, help_text: str) -> Callable[[_Command], _Command]:

@@ -18,6 +18,7 @@ from rich.live import Live
 from rich.text import Text
 
 from recorders._text import printable
+from recorders.cli._options import recorder_spec_option
 from recorders.config.load import load_config
 from recorders.config.schema import Config
 from recorders.errors import JournalError
@@ -110,13 +111,7 @@ class _Screen:
     help="The time between two looks.",
 )
 @click.option("--recorder-type", "--recorder_type", help="Recorders to feed, such as webhook.")
-@click.option(
-    "--recorder-spec",
-    "--recorder_spec",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="An option of a recorder. Repeat it for more.",
-)
+@recorder_spec_option
 def command(
     run_dir: str,
     once: bool,

@@ -17,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from recorders._text import printable
+from recorders.cli._options import recorder_spec_option
 from recorders.cli.doctor.checks import start_checks
 from recorders.config.load import load_config
 from recorders.config.schema import Config
@@ -30,13 +31,7 @@ from recorders.samplers.registry import selected_samplers
 @click.command("doctor")
 @click.argument("config_file", required=False)
 @click.option("--recorder-type", "--recorder_type", help="The recorders to try, such as gcp:gcp.")
-@click.option(
-    "--recorder-spec",
-    "--recorder_spec",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="An option of a recorder. Repeat it for more.",
-)
+@recorder_spec_option
 @click.option("--dir", "directory", help="The directory of runs.")
 @click.option("--role", help="Show the config of this role.")
 @click.option(
