@@ -81,7 +81,7 @@ def reached(step):
     eventually(lambda: run.refresh().processes and (run.summary().last_step or 0) > step)
 
 
-def test_it_waits_for_the_run_follows_a_hang_and_ends_with_the_run():
+def test_watch_waits_for_the_run_follows_a_hang_and_ends_with_the_run():
     with watch() as watcher:
         shown("Waiting for a job")
         with job():
@@ -101,7 +101,7 @@ def test_it_waits_for_the_run_follows_a_hang_and_ends_with_the_run():
     assert out.count("has been stalled") == 1 and "completed" in out and "\x1b" not in out
 
 
-def test_it_feeds_recorders_the_leaders_entries_and_its_death():
+def test_watch_feeds_recorders_the_leaders_entries_and_its_death():
     Path("lines.py").write_text(RECORDER)
 
     def updates():
@@ -145,6 +145,8 @@ def test_a_webhook_gets_the_rank_at_fault_once():
         url = f"url=http://127.0.0.1:{server.server_port}/"
         for _ in range(2):
             options = ("--once", "--recorder-type=webhook", "--recorder-spec", url)
+            # The scripted run is long past, and old findings are not posted by default.
+            options += ("--recorder-spec", "max_age_seconds=1e12")
             assert cli("watch", "runs/r", *options, env={"no_proxy": "*"}).returncode == 0
         server.shutdown()
     assert [post["finding"]["rank"] for post in posts] == [3]
@@ -165,6 +167,10 @@ def test_on_a_terminal_markup_and_escapes_stay_text():
     data = b""
     with started("recorders", "watch", "runs/r", stdout=theirs, env=env) as watcher:
         os.close(theirs)
+        # The run has failed, so `watch` waits for a restart until it is told to end.
+        while b"[blink]" not in data:
+            data += os.read(ours, 65536)
+        watcher.terminate()
         with contextlib.suppress(OSError):
             while chunk := os.read(ours, 65536):
                 data += chunk
