@@ -79,7 +79,7 @@ def test_a_run_that_came_and_went_between_two_exports_is_found():
     assert goodput(run) == [0.75]
 
 
-def test_it_starts_no_run_and_leaves_an_earlier_one_alone():
+def test_the_mlflow_recorder_starts_no_run_and_leaves_an_earlier_one_alone():
     with mlflow.start_run() as run:
         pass
     feed = start()
@@ -89,7 +89,7 @@ def test_it_starts_no_run_and_leaves_an_earlier_one_alone():
     assert len(runs()) == 1 and goodput(run) == []
 
 
-def test_it_stays_with_its_run_through_a_nested_one():
+def test_the_mlflow_recorder_stays_with_its_run_through_a_nested_one():
     feed = start()
     with mlflow.start_run() as parent:
         feed()

@@ -30,7 +30,7 @@ def read(tag):
     return servers.read_tensorboard("logs/llama")[tag]
 
 
-def test_it_writes_goodput_its_breakdown_step_time_and_every_value():
+def test_the_tensorboard_recorder_writes_goodput_its_breakdown_step_time_and_every_value():
     odd = entry(4, "VALUES", 2, values={"eval/top 1": math.inf, "huge": 1e300})
     start()([*steps([1, 2, 3], loss=2.5), odd])
     assert read("goodput_ratio") == read("recent_step_seconds") == [(3, 0.75)]

@@ -74,7 +74,7 @@ def test_finishing_the_run_first_keeps_the_newest_summary_and_the_users_steps(tm
     assert not [key for row in history for key in row if key.startswith("recorders")]
 
 
-def test_it_starts_no_run(tmp_path):
+def test_the_wandb_recorder_starts_no_run(tmp_path):
     with Feeder(WandbRecorder()) as feed, pytest.raises(RecordersError, match=r"wandb\.init"):
         feed(final=True)
     assert wandb.run is None and not list(tmp_path.iterdir())

@@ -46,7 +46,7 @@ def steps(recorder):
     return [entry.step for entry in recorder.entries if entry.event is Event.START_STEP]
 
 
-def test_it_is_called_at_the_start_and_once_more_before_close_on_one_thread():
+def test_a_recorder_is_called_at_the_start_and_once_more_before_close_on_one_thread():
     start(recorder_type="scripted", interval_seconds=3600, metadata={"team": "x"})
     recorder = Scripted.latest
     measurement.record(Event.START_JOB)
@@ -63,7 +63,7 @@ def test_it_is_called_at_the_start_and_once_more_before_close_on_one_thread():
     assert recorder.closed == 1 and len(recorder.threads - {threading.current_thread()}) == 1
 
 
-def test_it_is_called_every_interval_when_nothing_happens_and_no_oftener():
+def test_a_recorder_is_called_every_interval_when_nothing_happens_and_no_oftener():
     start(recorder_type="scripted", interval_seconds=0.1, drain_seconds=60)
     began, updates = time.monotonic(), Scripted.latest.updates
     measurement.record(Event.START_JOB)

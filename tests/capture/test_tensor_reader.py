@@ -25,7 +25,7 @@ def test_each_is_read_once_off_the_training_thread_and_keeps_its_step():
     assert summary().values == {"loss": 149.5} and not summary().counters
 
 
-def test_none_is_kept_and_a_large_one_is_neither_held_nor_read():
+def test_no_tensor_is_kept_and_a_large_one_is_neither_held_nor_read():
     start(drain_seconds=0.05)
     small, large = DeviceArray(1.0), DeviceArray(1.0, shape=(8, 8))
     train([0], loss=small, logits=large)
@@ -36,7 +36,7 @@ def test_none_is_kept_and_a_large_one_is_neither_held_nor_read():
     assert summary().counters == {"dropped_values": 1}
 
 
-def test_one_that_raises_or_changed_in_place_is_dropped_alone():
+def test_a_tensor_that_raises_or_changed_in_place_is_dropped_alone():
     class Deleted(DeviceArray):
         def __float__(self):
             raise RuntimeError("Array has been deleted.")

@@ -37,7 +37,7 @@ def test_goodput_agrees_within_half_a_point(scenario):
         assert theirs["goodput"] == approx(ours["productive"], abs=0.5)
 
 
-def test_so_does_each_kind_of_badput_that_means_the_same():
+def test_each_kind_of_badput_that_means_the_same_agrees():
     def attempt(at, first, last, restore):
         process = Process(at, end_step=False).phase("accelerator_init", 40)
         with process.inside("training_preparation"):
@@ -112,7 +112,7 @@ def test_where_the_definitions_differ(processes, our_goodput, their_goodput):
     assert (ours["productive"], theirs["goodput"]) == approx((our_goodput, their_goodput), abs=0.1)
 
 
-def test_it_counts_a_hang_as_recovery():
+def test_googles_library_counts_a_hang_as_recovery():
     ours, theirs = both(loop().steps(1, 99).step(100, 601).beat(), loop(800).steps(100, 299).end())
     assert (ours["stall"], ours["restart"]) == approx((60, 10))
     assert theirs["INFRASTRUCTURE_RECOVERY_FROM_DISRUPTION"] == approx(70.1)

@@ -23,7 +23,7 @@ class SlowGarbage:
         self.when_collected()
 
 
-def test_it_counts_the_time_of_collections_and_no_other(timer):
+def test_the_gc_timer_counts_the_time_of_collections_and_no_other(timer):
     SlowGarbage(lambda: time.sleep(0.05))
     before = timer.total_ns()
     time.sleep(0.05)

@@ -245,7 +245,7 @@ def test_a_loader_that_raises_is_named_in_the_failure(hook):
     assert failure.details["phase"] == "data_loading"
 
 
-def test_it_joins_a_measurement_that_is_running_and_leaves_it_running():
+def test_the_jax_hook_joins_a_measurement_that_is_running_and_leaves_it_running():
     with measurement.initialize(run=harness.RUN) as running:
         with MeasurementHook() as hook:
             hook.step(jax.jit(jnp.sin), first_step=7)(1.0)

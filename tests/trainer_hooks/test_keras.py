@@ -336,7 +336,7 @@ def test_forked_loader_workers_add_no_event(callback):
     assert count(Event.START_JOB) == count(Event.END_JOB) == 1
 
 
-def test_it_can_be_pickled_and_copied_before_and_during_a_fit(callback):
+def test_the_callback_can_be_pickled_and_copied_before_and_during_a_fit(callback):
     def make_copies(*_):
         copies.extend([pickle.loads(pickle.dumps(callback)), copy.deepcopy(callback)])
 

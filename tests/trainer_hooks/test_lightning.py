@@ -143,7 +143,7 @@ def test_with_manual_optimization_a_batch_is_a_step_across_a_resume():
     assert harness.steps() == [1, 2, 3, 4, 4, 5, 6]
 
 
-def test_it_can_be_copied_before_and_during_training():
+def test_the_callback_can_be_copied_before_and_during_training():
     callback = MeasurementCallback(run="job")
     copies = []
 
@@ -186,7 +186,7 @@ def test_bad_configuration_is_refused_before_the_first_step():
     assert job.global_step == 0
 
 
-def test_it_works_under_the_name_pytorch_lightning():
+def test_the_callback_works_under_the_name_pytorch_lightning():
     result = python(
         """
         import pytorch_lightning as pl

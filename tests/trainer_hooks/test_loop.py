@@ -118,7 +118,7 @@ def test_leaving_the_loop_ends_the_step_unless_by_an_exception(leave, wrap):
     assert checks.counts()["END_STEP"] == (2 if leave is by_exception else 3)
 
 
-def test_it_has_the_length_and_attributes_of_what_it_wraps():
+def test_a_measured_loop_has_the_length_and_attributes_of_what_it_wraps():
     batches = measure([3, 4], run="job")
 
     assert (len(batches), batches.index(4), bool(measure(iter([])))) == (2, 1, True)
@@ -181,7 +181,7 @@ def test_an_error_in_the_iterable_arrives_unchanged():
     assert checks.outcomes() == ["failed"]
 
 
-def test_it_joins_a_running_measurement_and_leaves_it_running(caplog):
+def test_a_measured_loop_joins_a_running_measurement_and_leaves_it_running(caplog):
     with measurement.initialize(run="job") as running:
         with measure("ab") as first:
             list(first)

@@ -20,16 +20,6 @@ DataLoader = torch.utils.data.DataLoader
 DATA = torch.arange(24.0).reshape(6, 4)
 
 
-@pytest.fixture
-def model():
-    return torch.nn.Linear(4, 1)
-
-
-@pytest.fixture
-def optimizer(model):
-    return torch.optim.Adam(model.parameters())
-
-
 def train(batches, optimizer, model):
     for batch in batches:
         model(batch).sum().backward()
@@ -42,7 +32,7 @@ def finished():
     return harness.summary()
 
 
-def test_it_has_the_type_and_shares_the_state_of_the_original(optimizer, model):
+def test_a_measured_loader_has_the_type_and_shares_the_state_of_the_original(optimizer, model):
     original = DataLoader(DATA, batch_size=2)
     loader = measure(original, optimizer, model, run="job")
     loader.epoch = 3

@@ -12,16 +12,6 @@ from trainer_hooks.pytorch import measure
 torch = pytest.importorskip("torch")
 
 
-@pytest.fixture
-def model():
-    return torch.nn.Linear(4, 1)
-
-
-@pytest.fixture
-def optimizer(model):
-    return torch.optim.Adam(model.parameters())
-
-
 def train(batches, optimizer, model):
     for batch in measure(batches, optimizer, model, run="job"):
         model(batch).sum().backward()

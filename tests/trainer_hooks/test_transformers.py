@@ -104,7 +104,7 @@ def test_a_checkpoint_on_sigterm_ends_the_job_as_terminated():
     assert summary.phase_counts["checkpoint_save"] == 1
 
 
-def test_it_can_be_copied_before_and_during_training():
+def test_the_callback_can_be_copied_before_and_during_training():
     callback = MeasurementCallback(run="job")
     copies = []
 
@@ -131,7 +131,7 @@ def test_a_trainer_with_the_callback_can_be_pickled():
     checks.recorded_once(6)
 
 
-def test_it_joins_a_running_measurement_and_leaves_it_running():
+def test_the_callback_joins_a_running_measurement_and_leaves_it_running():
     with measurement.initialize(run="job") as running:
         trainer([MeasurementCallback()]).train()
         assert measurement.current() is running

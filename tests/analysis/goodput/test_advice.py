@@ -79,7 +79,7 @@ def attempts(failures, save=lambda process: process.phase("checkpoint_save", 5),
 
 
 @pytest.mark.parametrize("failures", [0, 1, 2])
-def test_it_declines_when_failures_are_too_few(failures):
+def test_the_checkpoint_advice_declines_when_failures_are_too_few(failures):
     advice = interval(attempts(failures))
     assert "too few failures" in advice.message
     assert advice.figures == {"declined": True, "failures": failures, "checkpoints": failures + 1}
@@ -91,7 +91,7 @@ def test_a_job_that_saves_when_told_to_stop_has_no_failure_to_plan_for():
     assert interval(summary).figures["failures"] == 0
 
 
-def test_it_declines_without_a_measured_save():
+def test_the_checkpoint_advice_declines_without_a_measured_save():
     def in_background(process):
         with process.inside("checkpoint_save", thread=1):
             process.wait(5)

@@ -150,7 +150,7 @@ def test_stored_points_are_listed_newest_first(write, client):
         listed('metric.type = starts_with("custom")')
 
 
-def test_it_fails_as_often_as_told(write, emulator):
+def test_the_emulator_fails_as_often_as_told(write, emulator):
     emulator.fail("INTERNAL", "oops", times=2)
     for _ in range(2):
         with pytest.raises(exceptions.InternalServerError, match="oops"):
@@ -159,7 +159,7 @@ def test_it_fails_as_often_as_told(write, emulator):
     assert (emulator.requests, emulator.refusals) == (3, [])
 
 
-def test_it_hangs_until_it_recovers(write, emulator):
+def test_the_emulator_hangs_until_it_recovers(write, emulator):
     emulator.hang()
     with pytest.raises(exceptions.DeadlineExceeded):
         write(series("custom.googleapis.com/b"), timeout=0.2)
@@ -173,7 +173,7 @@ def test_it_hangs_until_it_recovers(write, emulator):
     assert emulator.latest("a") == 1.5
 
 
-def test_it_throttles(write, emulator):
+def test_the_emulator_throttles(write, emulator):
     emulator.throttle(2)
     with pytest.raises(exceptions.ResourceExhausted, match="Quota"):
         for n in range(100):
