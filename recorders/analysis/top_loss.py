@@ -44,12 +44,19 @@ def top_loss(summary: Summary) -> Loss | None:
     ]
 
     def priority(loss: Loss) -> tuple[bool, float, int]:
-        stops_job = any(found.ongoing and found.stops_progress for found in loss.findings)
+        stops_job = any(map(is_urgent, loss.findings))
         # On a tie, a finding that sums up others says more than they do.
         summed_up = sum(len(_covered_ids(found)) for found in loss.findings[:1])
+        # A divergence is the reason for the restart that follows it.
+        summed_up += any(found.kind == "divergence" for found in loss.findings)
         return stops_job, round(loss.seconds, 6), summed_up
 
     return max(losses, key=priority, default=None)
+
+
+def is_urgent(finding: Finding) -> bool:
+    """Return whether the job makes no useful progress now, as in a hang or with a NaN loss."""
+    return finding.ongoing and (finding.stops_progress or finding.action == "stop")
 
 
 def _covered_ids(finding: Finding) -> list[str]:
@@ -66,11 +73,17 @@ def _of_findings(summary: Summary) -> Iterator[Loss]:
     by_cause: defaultdict[object, list[Loss]] = defaultdict(list)
     for finding in summary.findings:
         incidents = [item for key in _covered_ids(finding) for item in incidents_by_id[key]]
+        own_seconds = finding.seconds
+        if finding.kind == "divergence" and finding.root_cause == "unknown":
+            # The jump may have been meant, so the time since is not known to be lost.
+            own_seconds = 0.0
+        elif finding.kind == "divergence":
+            incidents = _incidents_during(finding, summary)
         seconds = sum(incident.seconds for incident in incidents)
         if any(incident is last_incident for incident in incidents):
             seconds += unsaved_at_death(summary)
         own = Loss(
-            seconds=max(seconds, finding.seconds), findings=(finding,), incidents=tuple(incidents)
+            seconds=max(seconds, own_seconds), findings=(finding,), incidents=tuple(incidents)
         )
         # Findings add up only if one remedy serves them all, and if they cannot overlap in time.
         cause: object = finding.id
@@ -86,6 +99,16 @@ def _of_findings(summary: Summary) -> Iterator[Loss]:
             findings=tuple(loss.findings[0] for loss in losses),
             incidents=tuple(incident for loss in losses for incident in loss.incidents),
         )
+
+
+def _incidents_during(divergence: Finding, summary: Summary) -> list[Incident]:
+    """Return the restart that ended a divergence by going back to before it, if there was one."""
+    for incident in summary.incidents:
+        if incident.time < (divergence.time or 0) or incident.step is None:
+            continue
+        if incident.step - incident.redone_steps < (divergence.step or 0) <= incident.step:
+            return [incident]
+    return []
 
 
 def _of_incidents(summary: Summary) -> Iterator[Loss]:

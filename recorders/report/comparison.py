@@ -16,6 +16,8 @@ from recorders.report.formatting import amount, count, percent, signed, step_tim
 _LEAST_GOODPUT_CHANGE = 0.01
 #: A part that changed by less than this share of a step is not marked better or worse.
 _LEAST_MARKED_SHARE = 0.01
+#: Steps of the same length are worth a sentence if their work differs by this share.
+_LEAST_WORK_CHANGE = 0.05
 _THROUGHPUT_LABELS = {
     "tokens_per_second": "tokens a second",
     "samples_per_second": "samples a second",
@@ -64,6 +66,7 @@ def reasons(comparison: Comparison) -> list[str]:
         )
         if part.name == "sync":
             sentences.append("That is time spent waiting for other ranks or for the network.")
+    if total is not None and comparison.verdict != "unknown":
         sentences += _work_per_step(comparison, total)
     goodput = comparison.goodput
     if abs(goodput.difference) >= _LEAST_GOODPUT_CHANGE and comparison.categories:
@@ -78,11 +81,16 @@ def reasons(comparison: Comparison) -> list[str]:
 
 
 def _work_per_step(comparison: Comparison, total: Change) -> list[str]:
-    """Point out when longer steps still get more done, as they do with a larger batch."""
+    """Point out when the length of the steps misleads, as it does with another batch size."""
     for rate in comparison.throughput:
         unit = rate.name.removesuffix("_per_second")
         is_marked = abs(rate.difference) > _LEAST_MARKED_SHARE * rate.a
-        if unit in ("tokens", "samples") and is_marked and rate.difference * total.difference > 0:
+        if comparison.verdict == "same":
+            # More than the noise in the length of the steps explains.
+            misleads = abs(rate.relative or 0) > abs(total.relative or 0) + _LEAST_WORK_CHANGE
+        else:
+            misleads = is_marked and rate.difference * total.difference > 0
+        if unit in ("tokens", "samples") and misleads:
             direction = "more" if rate.difference > 0 else "fewer"
             return [
                 f"Yet B does {direction} {unit} a second while training, {amount(rate.b)} against "

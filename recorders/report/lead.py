@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from recorders._text import duration
 from recorders.analysis.goodput.advice import REMEDIES
-from recorders.analysis.top_loss import Loss, top_loss
+from recorders.analysis.top_loss import Loss, is_urgent, top_loss
 from recorders.report import content
 from recorders.report.content import Lead
 from recorders.report.formatting import capitalized, count, incident_title, moment, percent
@@ -64,7 +64,7 @@ def _finding_lead(summary: Summary, loss: Loss, cost: str) -> Lead:
     steps = [content.finding_action(finding, summary), _finding_remedy(finding)]
     action = " ".join(filter(None, steps)) or _remedy(summary, loss.incidents) or _look_at(finding)
     return Lead(
-        label="Now" if finding.ongoing and finding.stops_progress else "Biggest loss",
+        label="Now" if is_urgent(finding) else "Biggest loss",
         title=_repeated(finding.title, len(loss.findings)),
         cost=cost,
         message=finding.message,
@@ -80,9 +80,18 @@ def _finding_remedy(finding: Finding) -> str | None:
     remedy = REMEDIES.get(finding.root_cause)
     if finding.kind == "slowdown" and finding.phase == "data_loading":
         return f"Find out what slowed the loader at that step. {category(finding.phase).advice}"
-    if finding.kind == "divergence" and finding.details.get("checkpoint_step") is not None:
-        checkpoint = f"Go back to the checkpoint of step {finding.details['checkpoint_step']}."
-        return " ".join(filter(None, [checkpoint, remedy]))
+    if finding.kind == "slowdown" and finding.root_cause == "unknown":
+        return (
+            f"{_look_at(finding)} If the steps were meant to do more work, log tokens, flops, "
+            "or a setting such as seq_len or image_size."
+        )
+    if finding.kind == "divergence" and not finding.details.get("resolved"):
+        step = finding.details.get("checkpoint_step")
+        target = "before it" if step is None else f"the checkpoint of step {step}"
+        if finding.root_cause == "unknown":
+            return f"If neither the data nor the learning rate changed there, go back to {target}."
+        if step is not None:
+            return " ".join(filter(None, [f"Go back to {target}.", remedy]))
     return remedy
 
 

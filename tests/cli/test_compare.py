@@ -72,6 +72,13 @@ def test_a_larger_batch_is_pointed_out():
     assert "Yet B does more tokens a second" in invoke("compare", "runs/a", "runs/b").stdout
 
 
+def test_steps_of_the_same_length_that_do_less_work_are_pointed_out():
+    run("a", steps(0, 1, 20, values={"tokens": 1000}))
+    run("b", steps(0, 1, 20, values={"tokens": 500}))
+    assert "Yet B does fewer tokens a second" in invoke("compare", "runs/a", "runs/b").stdout
+    assert "Yet" not in invoke("compare", "runs/a", "runs/a").stdout
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_too_few_steps_give_no_verdict(count):
     run("a", steps(0, 1, 20))

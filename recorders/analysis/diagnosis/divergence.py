@@ -1,4 +1,4 @@
-"""Finds a logged loss that turned non-finite and stayed so, or jumped and did not come back."""
+"""Finds a logged loss that turned non-finite and stayed so, or went up and did not come back."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from recorders._encoding import NO_STEP
 from recorders._text import duration, printable
 from recorders.analysis.diagnosis.evidence import Clue, Detection, RunView, Strength
 from recorders.analysis.diagnosis.ranks import RankAttempt
-from recorders.analysis.timeline.losses import GRADIENT_NORMS, Departure, LossTrack
+from recorders.analysis.timeline.losses import GRADIENT_NORMS, Departure, LossTrack, words_in
 from recorders.summary import Finding
 
 #: A loss must be non-finite for this many values and steps. A loss scaler skips a step or two, and
@@ -25,6 +25,33 @@ _JUMP_STEPS = 100
 _TIMES_LONGER = 2
 #: A jump is on its way back if its last third has less than this share of the middle one's excess.
 _FALLING_SHARE = 0.85
+#: A loss has collapsed if it grew by this factor, and lost this share of what it had gained.
+_COLLAPSE_FACTOR = 2
+_COLLAPSE_SHARE_OF_PROGRESS = 0.5
+#: A rise must hold for this many blocks of values, and be this many times the earlier noise.
+_RISE_BLOCKS = 2
+_RISE_NOISES = 5
+#: The loss must have fallen by the first factor before it rose, or else rise by the second.
+_LEARNED_FACTOR = 1.25
+_UNLEARNED_RISE_FACTOR = 10
+#: A model that has collapsed does equally badly on all batches, so its noise is below this share.
+_COLLAPSED_NOISE_SHARE = 0.15
+#: A loss of any sign or noise has exploded once it is this many times its earlier size.
+_EXPLOSION_FACTOR = 1000
+
+#: The names of the whole loss, as sets of words, apart from the words after them.
+_WHOLE_LOSS = {"loss"}
+_NEUTRAL_WORDS = {"train", "training", "total", "step"}
+#: These losses may rightly rise: an adversary's, a regulariser's, and reinforcement learning's.
+_RISING_WORDS = frozenset(
+    (
+        *("g", "d", "gen", "generator", "disc", "discriminator", "gan", "adv", "adversarial"),
+        *("kl", "kld", "aux", "z", "reg", "commit", "commitment", "vq", "router", "balancing"),
+        *("policy", "pg", "actor", "critic", "value", "vf", "q", "qf", "td", "entropy", "alpha"),
+    )
+)
+#: A job that logs a value with one of these words is reinforcement learning.
+_REWARD_WORDS = frozenset(("reward", "rewards", "rew", "return", "returns"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +63,22 @@ class _Divergence:
     track: LossTrack
     departure: Departure
     step: int
-    #: The level that a jump has lately. None for a loss that is not finite.
+    #: The level before it went up, or the last finite value.
+    before: float | None
+    #: The level that it has lately. None for a loss that is not finite.
     jumped_to: float | None = None
+
+    @property
+    def is_rise(self) -> bool:
+        """Whether it was seen in blocks of values, so that its first step is approximate."""
+        return self.departure is self.track.rise
+
+    @property
+    def return_limit(self) -> float | None:
+        """The value below which a finite loss has come back."""
+        if self.jumped_to is None or self.before is None:
+            return None
+        return (self.before + self.jumped_to) / 2 if self.is_rise else self.track.return_limit
 
 
 def find_divergences(run: RunView) -> list[Detection]:
@@ -80,11 +121,14 @@ def _precedence(found: _Divergence) -> tuple[bool, int, int]:
 def _divergences(attempt: RankAttempt) -> Iterator[_Divergence]:
     losses = _losses(attempt)
     # A part of the loss may rightly rise, or be undefined, while the whole is fine.
-    if whole := [name for name in losses if name.lower() in ("loss", "train_loss", "train/loss")]:
-        losses = {whole[0]: losses[whole[0]]}
+    if whole := [name for name in losses if words_in(name) - _NEUTRAL_WORDS == _WHOLE_LOSS]:
+        plainest = min(whole, key=len)
+        losses = {plainest: losses[plainest]}
     for name, track in losses.items():
         yield from _non_finite(attempt, name, track)
-        yield from _jump(attempt, name, track)
+        for found in (*_jump(attempt, name, track), *_rise(attempt, name, track)):
+            if not _may_rise(attempt, name) or _has_exploded(track, found.jumped_to or 0.0):
+                yield found
         # Transformers' Trainer leaves non-finite losses out of its mean, and so logs 0.
         if track.finite == 0 and not track.non_finite:
             for norm in sorted(attempt.ledger.state.loss_tracks.keys() & set(GRADIENT_NORMS)):
@@ -98,8 +142,14 @@ def _non_finite(attempt: RankAttempt, name: str, track: LossTrack) -> Iterator[_
     values = max(_NON_FINITE_VALUES, _TIMES_LONGER * track.longest_non_finite)
     steps = _NON_FINITE_STEPS_AT_START if track.finite is None else _NON_FINITE_STEPS
     if departure.count >= values and _has_lasted(attempt, track, departure, steps):
-        step = _first_step(attempt, departure)
-        yield _Divergence(attempt=attempt, name=name, track=track, departure=departure, step=step)
+        yield _Divergence(
+            attempt=attempt,
+            name=name,
+            track=track,
+            departure=departure,
+            step=_first_step(attempt, departure),
+            before=track.finite,
+        )
 
 
 def _jump(attempt: RankAttempt, name: str, track: LossTrack) -> Iterator[_Divergence]:
@@ -112,15 +162,75 @@ def _jump(attempt: RankAttempt, name: str, track: LossTrack) -> Iterator[_Diverg
     latest = median(jump.values[-third:])
     earlier = median(jump.values[-2 * third : -third] or jump.values)
     is_falling = latest - track.level < _FALLING_SHARE * (earlier - track.level)
+    # After a restart of the learning rate or a change of data, the model goes on learning.
+    first = median(jump.values[:third])
+    is_learning = latest < earlier < first and first - latest > median(track.noises)
+    if is_learning and latest < (track.first_level or 0.0):
+        return
     if latest > track.limit and not is_falling and _has_lasted(attempt, track, jump, _JUMP_STEPS):
+        # If it was climbing already, the divergence began before the jump.
+        is_climbing = track.levels[-1] - min(track.levels) > median(track.noises)
+        rise = track.rise if is_climbing and track.rise and track.rise.count else None
         yield _Divergence(
             attempt=attempt,
             name=name,
             track=track,
-            departure=jump,
-            step=_first_step(attempt, jump),
+            departure=rise or jump,
+            step=_first_step(attempt, rise or jump),
+            before=track.best_level if rise else track.level,
             jumped_to=latest,
         )
+
+
+def _rise(attempt: RankAttempt, name: str, track: LossTrack) -> Iterator[_Divergence]:
+    """Yield a collapse that came too gradually, or from too much noise, to be a jump."""
+    rise = track.rise
+    best = track.best_level
+    if rise is None or not rise.count or best is None or len(track.levels) <= _RISE_BLOCKS:
+        return
+    level = min(track.levels[-_RISE_BLOCKS:])
+    latest = track.levels[-1]
+    has_learned = (track.first_level or 0.0) >= _LEARNED_FACTOR * best
+    has_collapsed = (
+        not track.is_signed
+        and _has_collapsed(track, best, level)
+        and level - best > _RISE_NOISES * track.best_noise
+        and (has_learned or level >= _UNLEARNED_RISE_FACTOR * best)
+        and track.noises[-1] <= _COLLAPSED_NOISE_SHARE * latest
+    )
+    is_falling = latest - best < _FALLING_SHARE * (track.levels[0] - best)
+    if is_falling or not (has_collapsed or _has_exploded(track, level)):
+        return
+    if _has_lasted(attempt, track, rise, _JUMP_STEPS):
+        yield _Divergence(
+            attempt=attempt,
+            name=name,
+            track=track,
+            departure=rise,
+            step=_first_step(attempt, rise),
+            before=best,
+            jumped_to=latest,
+        )
+
+
+def _has_collapsed(track: LossTrack, before: float, after: float) -> bool:
+    """Return whether the loss went up by more than a change of data usually explains."""
+    progress = (track.first_level or 0.0) - before
+    has_lost_progress = after - before >= _COLLAPSE_SHARE_OF_PROGRESS * progress
+    return has_lost_progress and after >= _COLLAPSE_FACTOR * before > 0
+
+
+def _has_exploded(track: LossTrack, level: float) -> bool:
+    size = max(abs(track.first_level or 0.0), abs(track.best_level or 0.0), track.best_noise)
+    # A loss that began near zero, as a warmed-up term does, has no size to go by.
+    return level > _EXPLOSION_FACTOR * max(size, 1.0)
+
+
+def _may_rise(attempt: RankAttempt, name: str) -> bool:
+    """Return whether healthy training can make this loss go up and stay there."""
+    logged = attempt.ledger.timeline.state.values
+    has_rewards = any(words_in(other) & _REWARD_WORDS for other in logged)
+    return has_rewards or bool(words_in(name) & _RISING_WORDS)
 
 
 def _first_step(attempt: RankAttempt, departure: Departure) -> int:
@@ -146,7 +256,7 @@ def _is_still_off(found: _Divergence, later: RankAttempt) -> bool:
         return False
     if track.finite is None:
         return True
-    limit = found.track.return_limit if found.jumped_to is not None else None
+    limit = found.return_limit
     has_resumed = (later.ledger.state.first_step or 0) > found.step
     return limit is not None and has_resumed and _latest_level(track) > limit
 
@@ -188,8 +298,9 @@ def _detection(
             "first_step": found.step,
             "last_step": affected[-1].step,
             "checkpoint_step": checkpoint,
-            "before": found.track.finite if found.jumped_to is None else found.track.level,
+            "before": found.before,
             "after": found.jumped_to,
+            "resolved": not is_unresolved,
         },
     )
     # A jump may be meant, as with new data, so it is no reason to stop a job.
@@ -208,10 +319,9 @@ def _message(found: _Divergence, finding: Finding) -> str:
         opening = f"{subject} turned NaN or infinite at step {found.step}, and {stayed} so"
     else:
         stayed = "has not come" if finding.ongoing else "did not come"
-        opening = (
-            f"{subject} jumped from {found.track.level:.3g} to {found.jumped_to:.3g} at step "
-            f"{found.step}, and {stayed} back"
-        )
+        levels = f"from {found.before:.3g} to {found.jumped_to:.3g}"
+        change = f"rose {levels} after about" if found.is_rise else f"jumped {levels} at"
+        opening = f"{subject} {change} step {found.step}, and {stayed} back"
     first_step = found.attempt.ledger.state.first_step or 0
     if finding.details["checkpoint_step"] is not None:
         saved = (
@@ -239,14 +349,20 @@ def _clues(found: _Divergence, finding: Finding) -> Iterator[Clue]:
         if track.jump and found.name not in GRADIENT_NORMS and track.jump.step != NO_STEP:
             yield Clue(f"It had already jumped from {track.level:.3g} at step {track.jump.step}.")
     else:
-        yield Clue(
+        sentence = (
             f"Before the jump, {name} varied by about {median(track.noises):.2g} from one value "
-            f"to the next. It then stayed high for {departure.count:,} values.",
-            "numerical",
-            Strength.LIKELY,
+            f"to the next. It then stayed high for {departure.count:,} values."
         )
+        if found.is_rise:
+            sentence = f"{name} began at {track.first_level:.3g}, and fell to {found.before:.3g}."
+        after = found.jumped_to
+        if _has_collapsed(track, found.before or 0.0, after) or _has_exploded(track, after):
+            yield Clue(sentence, "numerical", Strength.LIKELY)
+        else:
+            yield Clue(sentence)
+            yield Clue("New data or a higher learning rate can cause a rise of this size too.")
     checkpoint = finding.details["checkpoint_step"]
     # A loss that jumped before it turned non-finite has had no good value since the jump.
-    last_good = (track.jump or departure).previous_step
+    last_good = (departure if found.is_rise else track.jump or departure).previous_step
     if checkpoint is not None and last_good != NO_STEP and checkpoint >= last_good:
         yield Clue("No good value was logged after that checkpoint, so it may be affected too.")

@@ -23,6 +23,13 @@ _Outcome = tuple[Literal["failed", "terminated"], str]
 _EVENTS = {event.value: event for event in Event}
 #: Values that say how much work a step did.
 AMOUNTS = ("tokens", "samples", "flops")
+#: Settings that change how much work a step is. They are kept for each step, as amounts are.
+_WORK_SETTINGS = frozenset(
+    (
+        *("batch_size", "global_batch_size", "seq_len", "seq_length", "sequence_length"),
+        *("context_length", "window_size", "image_size", "resolution", "trainable_parameters"),
+    )
+)
 #: The details of `Event.CAPACITY`.
 CAPACITY_KEYS = (
     "accelerators",
@@ -215,6 +222,8 @@ class RecordDispatcher:
         if name not in AMOUNTS:
             if losses.is_followed(name):
                 self._loss(mono_ns, _encoding.bits_float(bits), name, deferred_step)
+            elif name in _WORK_SETTINGS and 0 < _encoding.bits_float(bits) < _MAX_AMOUNT:
+                self._keep_for_step(name, _encoding.bits_float(bits), deferred_step)
             return
         # A deferred value can arrive after the job's end.
         attempt = self.tracker.touch(mono_ns, thread) or self.state.attempts[-1]
@@ -229,6 +238,9 @@ class RecordDispatcher:
         if step == previous and step != NO_STEP:
             repeats += 1
         attempt.amount_repeats[name] = (step, repeats)
+        self._keep_for_step(name, amount, deferred_step)
+
+    def _keep_for_step(self, name: str, amount: float, deferred_step: int | None) -> None:
         part = self.amount_parts.get(AMOUNT + name)
         if part is None:
             part = self.amount_parts[AMOUNT + name] = Part(array("i"), array("f"))

@@ -1,4 +1,4 @@
-"""Follows a logged loss in a few numbers, to note where it turned non-finite or jumped.
+"""Follows a logged loss in a few numbers, to note where it turned non-finite or went up.
 
 It only measures: the diagnosis decides whether that was a divergence. `follow` runs once for each
 logged value, so its usual path is short. Rollups store these classes by their field names.
@@ -32,7 +32,12 @@ _OTHER_WORDS = frozenset(
 )
 #: The level and noise of a loss are measured anew from each block of this many values.
 _BLOCK_VALUES = 16
+#: The first block is shorter, so that a loss that is seldom logged soon has a level.
+_FIRST_BLOCK_VALUES = 8
 _KEPT_BLOCKS = 3
+#: A block is as good as the best if it is within this share of it, or this many times the noise.
+_BEST_SHARE = 0.05
+_BEST_NOISES = 1.5
 #: A jump rises by this share of the level, by this many times the noise, and by this share of
 #: what the loss had fallen since its first block.
 _JUMP_SHARE = 0.4
@@ -87,6 +92,14 @@ class LossTrack:
     #: The most values that a jump, and a series of non-finite values, had before they ended.
     longest_jump: int = 0
     longest_non_finite: int = 0
+    #: The lowest level so far, and the noise at that time.
+    best_level: float | None = None
+    best_noise: float = 0.0
+    #: The first value of the unfinished block.
+    block_start: Departure | None = None
+    #: It begins with the latest block that was on course, and counts the values after that block.
+    #: This shows a rise that is too gradual, or a loss that is too noisy, for `jump`.
+    rise: Departure | None = None
 
     @property
     def level(self) -> float:
@@ -102,9 +115,14 @@ class LossTrack:
 @functools.lru_cache(maxsize=1024)
 def is_followed(name: str) -> bool:
     """Return whether a value is a training loss, such as `train/lm_loss`, or a gradient norm."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    words = set(re.findall("[a-z]+", re.sub("cross.entropy", "crossentropy", spaced)))
+    words = words_in(name)
     return name in GRADIENT_NORMS or (bool(words & _LOSS_WORDS) and not words & _OTHER_WORDS)
+
+
+def words_in(name: str) -> set[str]:
+    """Return the words of a value's name, in lower case."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return set(re.findall("[a-z]+", re.sub("cross.entropy", "crossentropy", spaced)))
 
 
 def follow(
@@ -126,17 +144,15 @@ def follow(
             track.longest_non_finite = max(track.longest_non_finite, track.non_finite.count)
             track.non_finite = None
         if not track.jump and (track.limit is None or value <= track.limit):
+            if not track.block:
+                track.block_start = _departure(track, mono_ns, step, saved_steps)
             track.step = step
             track.block.append(value)
-            if len(track.block) >= _BLOCK_VALUES:
-                _finish_block(track)
+            if len(track.block) >= (_BLOCK_VALUES if track.levels else _FIRST_BLOCK_VALUES):
+                _finish_block(track, mono_ns)
             return
-    departure = (track.jump if is_finite else track.non_finite) or Departure(
-        mono_ns=mono_ns,
-        step=step,
-        previous_step=track.step,
-        saved_steps=list(saved_steps),
-    )
+    departure = track.jump if is_finite else track.non_finite
+    departure = departure or _departure(track, mono_ns, step, saved_steps)
     track.step = step
     departure.count += 1
     departure.latest_ns = mono_ns
@@ -149,7 +165,7 @@ def follow(
 
 def name_step(track: LossTrack, mono_ns: int, step: int) -> None:
     """Give its step to the value that was logged at that time. Values precede their event."""
-    for departure in (track.jump, track.non_finite):
+    for departure in (track.jump, track.non_finite, track.block_start):
         if departure and departure.mono_ns == mono_ns:
             departure.step = step
 
@@ -157,7 +173,7 @@ def name_step(track: LossTrack, mono_ns: int, step: int) -> None:
 def from_json(data: Any) -> LossTrack:
     """Return a track from a snapshot. Raises ValueError or TypeError if it is malformed."""
     track = LossTrack(**data)
-    for name in ("jump", "non_finite"):
+    for name in ("jump", "non_finite", "block_start", "rise"):
         if data.get(name) is not None:
             setattr(track, name, Departure(**data[name]))
     has_level = track.levels and track.noises and track.limit is not None
@@ -165,15 +181,24 @@ def from_json(data: Any) -> LossTrack:
         raise ValueError("bad loss")
     if track.jump and (track.jump.stride < 1 or not track.jump.values):
         raise ValueError("bad loss")
+    if track.rise and not (track.levels and track.noises):
+        raise ValueError("bad loss")
     return track
 
 
-def _finish_block(track: LossTrack) -> None:
+def _departure(track: LossTrack, mono_ns: int, step: int, saved_steps: Sequence[int]) -> Departure:
+    return Departure(
+        mono_ns=mono_ns, step=step, previous_step=track.step, saved_steps=list(saved_steps)
+    )
+
+
+def _finish_block(track: LossTrack, mono_ns: int) -> None:
     block = track.block
     level = _median(block)
     changes = sorted(abs(later - earlier) for earlier, later in itertools.pairwise(block))
     # For normal noise, three quarters of the changes are below 1.63 standard deviations.
     noise = changes[len(changes) * 3 // 4] / 1.63
+    _follow_rise(track, level, mono_ns)
     track.block = []
     track.is_signed = track.is_signed or min(block) < 0
     track.levels = [*track.levels, level][-_KEPT_BLOCKS:]
@@ -182,6 +207,9 @@ def _finish_block(track: LossTrack) -> None:
         track.first_level = level
     level = track.level
     noise = _median(track.noises)
+    if track.best_level is None or level < track.best_level:
+        track.best_level = level
+        track.best_noise = noise
     track.limit = None
     if level > 0 and not track.is_signed and noise <= _MAX_NOISE_SHARE * level:
         track.limit = level + max(
@@ -189,6 +217,20 @@ def _finish_block(track: LossTrack) -> None:
             _JUMP_NOISES * noise,
             _JUMP_SHARE_OF_PROGRESS * (track.first_level - level),
         )
+
+
+def _follow_rise(track: LossTrack, level: float, mono_ns: int) -> None:
+    """Take the median of a finished block, before it is added to the track's levels."""
+    best = level if track.best_level is None else track.best_level
+    is_near_best = level - best <= max(_BEST_SHARE * abs(best), _BEST_NOISES * track.best_noise)
+    # A loss may also settle somewhat above its best, as it does on harder data.
+    has_settled = level < (1 + _JUMP_SHARE) * best and level <= min(track.levels, default=level)
+    if track.rise is None or is_near_best or has_settled:
+        track.rise = track.block_start
+    else:
+        track.rise.count += len(track.block)
+        track.rise.latest_ns = mono_ns
+    track.block_start = None
 
 
 def _follow_jump(track: LossTrack, jump: Departure, value: float) -> None:

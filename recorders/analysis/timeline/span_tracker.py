@@ -13,6 +13,7 @@ from recorders.analysis.timeline import stall_candidates
 from recorders.analysis.timeline.settings import StallLimits
 from recorders.analysis.timeline.span_view import SpanView
 from recorders.analysis.timeline.state import (
+    MAX_STAGES,
     RESTORE,
     SAVE,
     AttemptState,
@@ -306,6 +307,9 @@ class SpanTracker(SpanView):
             return
         if state.reset_expected:
             self._start_range(attempt, "reset", step)
+            # Another stage or trial has a pace and a loss of its own.
+            attempt.stage_rows = [*attempt.stage_rows, self.rows()][-MAX_STAGES:]
+            attempt.loss_tracks.clear()
         elif kind == "repeat":
             self.count("repeated_events")
         else:

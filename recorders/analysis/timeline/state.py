@@ -30,6 +30,8 @@ RESTORE = "checkpoint_restore"
 RECENT = 50
 #: How many times long work must come before it counts as recurring.
 RECURRENCES = 5
+#: How many of an attempt's latest stages or trials are told apart.
+MAX_STAGES = 32
 #: Raise this when the state or the rules that fill it change, and extend `_migrate`.
 REVISION = 4
 #: A shorter wait at an attempt's end is not worth a replay of the records.
@@ -234,6 +236,8 @@ class AttemptState:
     saved_steps: list[int] = field(default_factory=list)
     #: By name: its training losses, and the norm of its gradient.
     loss_tracks: dict[str, losses.LossTrack] = field(default_factory=dict)
+    #: The step index at which each of its latest stages or trials began, up to `MAX_STAGES`.
+    stage_rows: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True, kw_only=True)

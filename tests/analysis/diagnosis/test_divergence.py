@@ -12,6 +12,7 @@ from recorders import _encoding
 from recorders.analysis.timeline.losses import is_followed
 from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.events import Event
+from recorders.report.lead import find_lead
 from tests.compatibility.frames import rewrite_rollups, rollups_of
 from tests.support.jsonl_runs import line
 from tests.support.timelines import Process, running, summarize
@@ -137,6 +138,15 @@ HARMLESS = {
     ),
     "a policy loss": random_walk,
     "a noisy value loss": lambda rng: lambda step: rng.expovariate(1) * (1 if step < 500 else 4),
+    "a restart of the learning rate": lambda rng: (
+        lambda step: (1.2 - step % 600 / (700 if step < 600 else 1400)) * rng.gauss(1, 0.02)
+    ),
+    "new data that is being learned": lambda rng: (
+        lambda step: falling(step) if step < 500 else 3 + 3 / (step - 490) ** 0.2
+    ),
+    "a noisy loss that grows with the rewards": lambda rng: (
+        lambda step: rng.expovariate(1) * (20 / step + step / 50)
+    ),
     "a slow rise": lambda rng: lambda step: 1 + step / 200 + rng.gauss(0, 0.02),
     "a tiny loss": lambda rng: lambda step: max(math.exp(-step / 20), 1e-6 if step < 600 else 1e-4),
 }
@@ -146,6 +156,72 @@ HARMLESS = {
 def test_a_loss_that_recovers_or_is_noisy_by_nature_is_no_divergence(name):
     for seed in range(3):
         assert divergences(trained(HARMLESS[name](random.Random(seed))).end()) == []
+
+
+COLLAPSES = {
+    "gradual": lambda rng, step: (
+        (falling(step) + min(6, max(0, step - 550) / 40)) * rng.gauss(1, 0.02)
+    ),
+    "from a noisy loss": lambda rng, step: (
+        rng.expovariate(10) if step < 550 else 2.3 * rng.gauss(1, 0.01)
+    ),
+    "from a negative loss": lambda rng, step: (
+        rng.gauss(-3, 0.05) if step < 550 else rng.gauss(1e6, 1e5)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COLLAPSES)
+def test_a_collapse_that_is_no_plain_jump_has_the_checkpoint_before_it_began(name):
+    for seed in range(3):
+        rng = random.Random(seed)
+        (found,) = divergences(trained(lambda step, rng=rng: COLLAPSES[name](rng, step)).end())
+        assert abs(found.step - 550) <= 32 and found.details["checkpoint_step"] == 500
+        assert found.root_cause == "numerical" and "after about step" in found.message
+
+
+def test_an_early_jump_of_a_loss_that_is_seldom_logged_has_its_own_step():
+    process = trained(lambda step: falling(step) if step < 600 else 9, 2000, every=50)
+    assert [found.step for found in divergences(process.end())] == [600]
+
+
+def jump_at_500(step):
+    return 1 if step < 500 else 3
+
+
+@pytest.mark.parametrize("name", ["g_loss", "loss_D", "train/kl_loss", "value_loss"])
+def test_a_loss_that_may_rightly_rise_diverges_only_by_turning_nan(name):
+    assert divergences(trained(jump_at_500, name=name).end()) == []
+    assert len(divergences(trained(nan_from(500), name=name).end())) == 1
+
+
+def test_a_loss_that_is_logged_with_rewards_may_rise():
+    process = Process().steps(1, 300, loss=1.0, reward=1.0).steps(301, 600, loss=3.0, reward=9.0)
+    assert divergences(process.end()) == []
+
+
+def test_another_stage_or_trial_has_a_loss_of_its_own():
+    process = trained(lambda step: 1).record(Event.RESET_STEPS)
+    assert divergences(trained(lambda step: 4, process=process).end()) == []
+
+
+def test_a_jump_that_new_data_could_explain_has_no_cause_and_hides_no_real_loss():
+    process = trained(lambda step: falling(step) if step < 500 else 3.6)
+    summary = summarize(process.phase("evaluation", 100).end())
+    assert [found.root_cause for found in summary.findings] == ["unknown"]
+    assert find_lead(summary).category == "evaluation"
+
+
+def test_a_report_leads_with_the_divergence_and_not_with_the_restart_that_ended_it():
+    again = trained(falling, 800, 401, process=Process(700))
+    lead = find_lead(summarize(trained(nan_from(450), 600), again.end()))
+    assert lead.title == "Divergence" and "Go back" not in lead.action
+
+
+def test_a_loss_that_is_nan_now_comes_before_a_larger_loss():
+    process = trained(nan_from(450), 470, process=Process().phase("training_preparation", 900))
+    lead = find_lead(summarize(running(process)))
+    assert (lead.label, lead.title) == ("Now", "Divergence")
 
 
 def test_training_losses_are_told_from_other_values_by_name():

@@ -100,6 +100,65 @@ def test_fewer_tokens_in_the_same_time_are_a_slowdown():
     assert found.seconds == pytest.approx(80, rel=0.03)
 
 
+def planned(seconds, **values):
+    """Each argument is a function of the step."""
+    rng = random.Random(0)
+    process = Process()
+    for step in range(1, 2001):
+        logged = {name: value(step) for name, value in values.items()}
+        process.step(step, seconds(step) * rng.gauss(1, 0.02), **logged)
+    return process.end()
+
+
+def length(step):
+    return min(4096, 256 + 4 * step)
+
+
+def stage(step):
+    return 1 + step // 700
+
+
+PLANNED = {
+    "longer sequences cost more for each token": lambda: planned(
+        lambda step: length(step) / 4096 * (1 + length(step) / 8192), tokens=length
+    ),
+    "a warm-up of the attention window": lambda: planned(
+        lambda step: 1 + length(step) / 20000, window_size=length
+    ),
+    "the same tokens in fewer sequences": lambda: planned(
+        stage, tokens=lambda step: 4096, samples=lambda step: 64 / stage(step)
+    ),
+    "larger images": lambda: planned(
+        stage, samples=lambda step: 64, image_size=lambda step: 96 * stage(step)
+    ),
+    "unfreezing": lambda: planned(stage, tokens=lambda step: 64, flops=stage),
+    "batches sorted by length": lambda: planned(
+        lambda step: 1.3 - step / 2300, tokens=lambda step: 4600 - 2 * step
+    ),
+    "a second stage": lambda: (
+        Process().steps(1, 500).record(Event.RESET_STEPS).steps(1, 500, 3).end()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_a_pace_that_changes_with_the_work_is_no_slowdown(name):
+    summary = summarize(PLANNED[name]())
+    assert summary.findings == () and summary.slow_step_seconds == 0
+
+
+def test_a_slowdown_after_a_planned_change_costs_only_what_it_added():
+    process = Process().steps(1, 603, seq_len=512).steps(604, 1200, 2, seq_len=1024)
+    (found,) = summarize(process.steps(1201, 1600, 2.5, seq_len=1024).end()).findings
+    assert (found.step, found.seconds) == (1201, pytest.approx(200, rel=0.02))
+
+
+def test_a_slowdown_within_a_second_stage_is_measured_against_that_stage():
+    process = Process().steps(1, 500).record(Event.RESET_STEPS).steps(1, 400, 3)
+    (found,) = summarize(process.steps(401, 800, 4).end()).findings
+    assert (found.step, found.seconds) == (401, pytest.approx(400, rel=0.02))
+
+
 def bursts(length):
     process = Process()
     for step in range(1, 3001):

@@ -190,6 +190,8 @@ def _clues(slowdown: Slowdown, place: str) -> Iterator[Clue]:
         )
     elif not slowdown.amount:
         yield Clue("No tokens or samples were logged, so a larger batch would look the same.")
+    elif slowdown.amount != "flops" and place != "data_loading":
+        yield Clue(f"More work for the same {slowdown.amount} would look the same.")
 
 
 def _has_other_work(slowdown: Slowdown) -> bool:

@@ -12,14 +12,13 @@ from recorders.analysis.diagnosis.slowdowns.stretches import (
     FEWEST_SAMPLES,
     LARGE,
     Stretch,
-    find_stretches,
     steps_in,
 )
+from recorders.analysis.diagnosis.slowdowns.work import best_measure, stretches_at_same_work
 from recorders.analysis.goodput.attempts import AttemptLedger
-from recorders.analysis.timeline.dispatch import AMOUNTS
 from recorders.analysis.timeline.pace import CYCLE, SAMPLE_STEPS, Pace, Statistic
 from recorders.analysis.timeline.rollup import AMOUNT
-from recorders.analysis.timeline.state import STEP
+from recorders.analysis.timeline.state import MAX_STAGES, STEP
 
 #: A slowdown must cost this much, and the lesser of the last two.
 _LEAST_SECONDS = 2.0
@@ -81,9 +80,11 @@ def slowdowns_of(attempt: AttemptLedger) -> list[Slowdown]:
     """Return the slowdowns of one of the leader's attempts. They are kept until it grows."""
     if attempt.state.first_step_end is None:
         return []
-    # Another number of accelerators has another pace.
-    changes = (change.at.rows + 1 for change in attempt.timeline.state.capacity_changes)
-    first = attempt.state.first_step_end.rows
+    # Another number of accelerators has another pace, and so has another stage or trial.
+    stages = attempt.state.stage_rows
+    resizes = (change.at.rows for change in attempt.timeline.state.capacity_changes)
+    changes = sorted(row + 1 for row in (*resizes, *stages))
+    first = stages[0] if len(stages) == MAX_STAGES else attempt.state.first_step_end.rows
     borders = [first, *(row for row in changes if first < row < attempt.end.rows), attempt.end.rows]
     found = []
     for start, end in itertools.pairwise(borders):
@@ -121,6 +122,8 @@ class _Series:
     amount: str | None
     work: list[float]
     is_work_dense: bool
+    #: The column of each amount and setting that was logged, `work` among them.
+    amounts: Sequence[list[float]]
 
 
 def _measure(attempt: AttemptLedger, pace: Pace, statistic: Statistic) -> Iterator[Slowdown]:
@@ -130,7 +133,7 @@ def _measure(attempt: AttemptLedger, pace: Pace, statistic: Statistic) -> Iterat
     levels = [math.log(ns / work) for ns, work in zip(series.cycle_ns, series.work, strict=True)]
     every_seconds = (pace.edges[-1] - pace.edges[0]) * median(series.cycle_ns) / 1e9
     least_seconds = max(_LEAST_SECONDS, min(_COST_SECONDS, _COST_SHARE * every_seconds))
-    for stretch in find_stretches(levels, pace.edges):
+    for stretch in stretches_at_same_work(levels, pace.edges, series.cycle_ns, series.amounts):
         if statistic == "mean" and median(stretch.excesses) < _MEAN_EXCESS:
             continue
         slowdown = _slowdown(attempt, series, stretch)
@@ -147,16 +150,15 @@ def _series(pace: Pace, statistic: Statistic) -> _Series | None:
     cycle_ns = _filled(pace.column(CYCLE, statistic))
     if len(cycle_ns) < FEWEST_SAMPLES:
         return None
-    amount = None
+    logged = (name.removeprefix(AMOUNT) for name in pace.names if name.startswith(AMOUNT))
+    columns = {name: pace.column(AMOUNT + name, statistic) for name in logged}
+    amounts = {name: filled for name, column in columns.items() if (filled := _filled(column))}
+    amount = best_measure(amounts)
     work = [1.0] * len(cycle_ns)
     is_dense = True
-    for name in (name for name in AMOUNTS if AMOUNT + name in pace.names):
-        column = pace.column(AMOUNT + name, statistic)
-        if filled := _filled(column):
-            amount = name
-            work = filled
-            is_dense = sum(value > 0 for value in column) >= _DENSE_SHARE * len(column)
-            break
+    if amount:
+        work = amounts[amount]
+        is_dense = sum(value > 0 for value in columns[amount]) >= _DENSE_SHARE * len(work)
     return _Series(
         pace=pace,
         statistic=statistic,
@@ -164,6 +166,7 @@ def _series(pace: Pace, statistic: Statistic) -> _Series | None:
         amount=amount,
         work=work,
         is_work_dense=is_dense,
+        amounts=list(amounts.values()),
     )
 
 
