@@ -181,6 +181,11 @@ def test_no_text_is_cut_off_or_overprinted(browser, eventful, width):
     assert browser.text_defects() == []
 
 
+def test_no_text_of_the_fleet_page_is_cut_off_on_a_phone(browser, eventful):
+    invoke("fleet", eventful, "--html", "fleet.html")
+    assert browser.open("fleet.html", 360).text_defects() == []
+
+
 def test_no_text_is_cut_off_or_overprinted_after_a_resize(browser, eventful):
     browser.open(eventful / "page.html", 1280)
     for width in (360, 700, 1101):
