@@ -80,6 +80,8 @@ def _finding_remedy(finding: Finding) -> str | None:
     remedy = REMEDIES.get(finding.root_cause)
     if finding.kind == "slowdown" and finding.phase == "data_loading":
         return f"Find out what slowed the loader at that step. {category(finding.phase).advice}"
+    if finding.kind == "slowdown" and finding.details.get("since_restart"):
+        return "Look at what the restart changed: the hosts, the software or the settings."
     if finding.kind == "slowdown" and finding.root_cause == "unknown":
         return (
             f"{_look_at(finding)} If the steps were meant to do more work, log tokens, flops, "

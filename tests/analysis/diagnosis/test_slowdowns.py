@@ -159,6 +159,39 @@ def test_a_slowdown_within_a_second_stage_is_measured_against_that_stage():
     assert (found.step, found.seconds) == (401, pytest.approx(400, rel=0.02))
 
 
+def restarted(*paces, tokens=100, **job):
+    """A first attempt of 400 steps of 1 s and 100 tokens, and one more for each of the paces."""
+    processes = [Process().steps(1, 400, tokens=100).end()]
+    for index, seconds in enumerate(paces, 1):
+        process = Process(2000 * index, job=job)
+        processes.append(process.steps(400 * index + 1, 400 * index + 400, seconds, tokens=tokens))
+        process.end()
+    return summarize(*processes)
+
+
+def test_each_restart_that_is_slower_at_the_same_work_is_a_slowdown():
+    summary = restarted(1.5, 1.25, 1)
+    assert [found.seconds for found in summary.findings] == pytest.approx([200, 100], rel=0.01)
+    assert summary.slow_step_seconds == pytest.approx(300, rel=0.01)
+    assert summary.findings[0].message.startswith(
+        "The job was 50% slower after its restart, from step 402 on: "
+        "throughput fell from 100 to 66.7 tokens/s."
+    )
+
+
+def test_a_slowdown_within_a_slower_restart_adds_to_it():
+    again = Process(500).steps(401, 800, 1.5, tokens=9).steps(801, 1200, 2, tokens=9)
+    summary = summarize(Process().steps(1, 400, tokens=9).end(), again.end())
+    assert summary.slow_step_seconds == pytest.approx(400 * 0.5 + 400 * 1, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "change"), [(1.05, {}), (3, {"tokens": 200}), (2, {"world_size": 2})]
+)
+def test_a_restart_with_other_work_or_other_ranks_or_about_the_same_pace_is_none(seconds, change):
+    assert restarted(seconds, **change).slow_step_seconds == 0
+
+
 def bursts(length):
     process = Process()
     for step in range(1, 3001):

@@ -9,6 +9,7 @@ from recorders._text import duration, printable
 from recorders.analysis.diagnosis.evidence import Clue, Detection, RunView, Strength
 from recorders.analysis.diagnosis.ranks import RankAttempt
 from recorders.analysis.diagnosis.slowdowns.measure import Slowdown, slowdowns_of
+from recorders.analysis.diagnosis.slowdowns.restarts import slower_restarts
 from recorders.analysis.diagnosis.slowdowns.straggler_cost import straggler_steps
 from recorders.analysis.goodput.slow_steps import SlowSteps, lost_ns_within
 from recorders.analysis.timeline.pace import CYCLE
@@ -49,18 +50,21 @@ def _slowdowns(
     run: RunView, stragglers: Sequence[SlowSteps]
 ) -> Iterator[tuple[RankAttempt, Slowdown, Slowdown]]:
     """Yield each slowdown with its attempt, and with the part that stragglers do not explain."""
-    for attempt in run.leader_attempts:
-        if attempt.job.leader:
-            own = [steps for steps in stragglers if steps.attempt is attempt.ledger.state]
-            for slowdown in slowdowns_of(attempt.ledger):
-                yield attempt, slowdown, _without_stragglers(slowdown, own)
+    attempts = [attempt for attempt in run.leader_attempts if attempt.job.leader]
+    since_restart = dict(slower_restarts(attempts))
+    for attempt in attempts:
+        own = [steps for steps in stragglers if steps.attempt is attempt.ledger.state]
+        first = [since_restart[attempt]] if attempt in since_restart else []
+        for slowdown in (*first, *slowdowns_of(attempt.ledger)):
+            yield attempt, slowdown, _without_stragglers(slowdown, own)
 
 
 def _without_stragglers(slowdown: Slowdown, stragglers: Sequence[SlowSteps]) -> Slowdown:
     """Take off what stragglers added. One that was slow all along is in the healthy pace."""
     if not stragglers:
         return slowdown
-    before_ns = lost_ns_within(stragglers, slowdown.healthy_rows) / len(slowdown.healthy_rows)
+    healthy_rows = slowdown.healthy_rows
+    before_ns = lost_ns_within(stragglers, healthy_rows) / max(1, len(healthy_rows))
     losses = []
     for rows, lost_ns in slowdown.losses:
         added_ns = max(0.0, lost_ns_within(stragglers, rows) / len(rows) - before_ns)
@@ -82,11 +86,12 @@ def _detection(attempt: RankAttempt, slowdowns: Sequence[Slowdown]) -> Detection
         phase=_plain(place),
         seconds=sum(slowdown.seconds for slowdown in slowdowns),
         time=ledger.timeline.epoch(_time_of(attempt, worst.rows.start)),
-        ongoing=attempt.is_running and slowdowns[-1].rows.stop == ledger.end.rows,
+        ongoing=attempt.is_running and any(s.rows.stop == ledger.end.rows for s in slowdowns),
         details={
             "first_step": ledger.step_at(worst.rows.start),
             "last_step": ledger.step_at(worst.rows.stop - 1),
             "gradual": worst.is_gradual,
+            "since_restart": worst.is_since_restart,
             "ratio": worst.ratio,
             "judged_by": worst.amount or "steps",
             "healthy_step_seconds": cycle.before_ns / 1e9,
@@ -139,11 +144,15 @@ def _plain(name: str) -> str:
 
 def _message(finding: Finding, worst: Slowdown) -> str:
     details = finding.details
-    is_ongoing = finding.ongoing and details["stretches"][-1]["first_step"] == finding.step
+    is_latest = worst.is_since_restart or details["stretches"][-1]["first_step"] == finding.step
+    is_ongoing = finding.ongoing and is_latest
     by = f"{worst.ratio - 1:.0%} slower" if worst.ratio < 2 else f"{worst.ratio:.1f} times as slow"
     if worst.is_gradual:
         when = f"from about step {finding.step} to step {details['last_step']}"
         opening = f"The job gradually became {by} {when}"
+    elif worst.is_since_restart:
+        when = f"after its restart, from step {finding.step} on"
+        opening = f"The job {'has been' if is_ongoing else 'was'} {by} {when}"
     elif is_ongoing:
         opening = f"The job has been {by} since step {finding.step}"
     else:

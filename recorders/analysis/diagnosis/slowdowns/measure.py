@@ -61,6 +61,8 @@ class Slowdown:
     amount: str | None
     amount_before: float
     amount_during: float
+    #: Whether the healthy pace is that of an earlier attempt. `healthy_rows` is then empty.
+    is_since_restart: bool = False
 
     @property
     def seconds(self) -> float:
@@ -113,7 +115,7 @@ def _cost(slowdowns: Sequence[Slowdown]) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Series:
+class Series:
     """The time and the work of a step in each sample, by one statistic."""
 
     pace: Pace
@@ -127,7 +129,7 @@ class _Series:
 
 
 def _measure(attempt: AttemptLedger, pace: Pace, statistic: Statistic) -> Iterator[Slowdown]:
-    series = _series(pace, statistic)
+    series = series_of(pace, statistic)
     if series is None:
         return
     levels = [math.log(ns / work) for ns, work in zip(series.cycle_ns, series.work, strict=True)]
@@ -146,7 +148,8 @@ def _measure(attempt: AttemptLedger, pace: Pace, statistic: Statistic) -> Iterat
             yield slowdown
 
 
-def _series(pace: Pace, statistic: Statistic) -> _Series | None:
+def series_of(pace: Pace, statistic: Statistic) -> Series | None:
+    """Return the series of a pace, or None if it is too short to show anything."""
     cycle_ns = _filled(pace.column(CYCLE, statistic))
     if len(cycle_ns) < FEWEST_SAMPLES:
         return None
@@ -159,7 +162,7 @@ def _series(pace: Pace, statistic: Statistic) -> _Series | None:
     if amount:
         work = amounts[amount]
         is_dense = sum(value > 0 for value in columns[amount]) >= _DENSE_SHARE * len(work)
-    return _Series(
+    return Series(
         pace=pace,
         statistic=statistic,
         cycle_ns=cycle_ns,
@@ -188,7 +191,7 @@ def _middle(column: Sequence[float], samples: range) -> float:
     return median(known) if known else math.nan
 
 
-def _slowdown(attempt: AttemptLedger, series: _Series, stretch: Stretch) -> Slowdown:
+def _slowdown(attempt: AttemptLedger, series: Series, stretch: Stretch) -> Slowdown:
     edges = series.pace.edges
     if not stretch.is_gradual:
         # Only some of the first sample's steps are slow, and those are as slow as the next ones.
@@ -231,7 +234,7 @@ def _slowdown(attempt: AttemptLedger, series: _Series, stretch: Stretch) -> Slow
 
 
 def _growths(
-    series: _Series, before: range, during: range, work: float
+    series: Series, before: range, during: range, work: float
 ) -> Iterator[tuple[str, Growth]]:
     """Yield how long each part of a step took for the same work, where it was timed both times."""
     for name in series.pace.names:

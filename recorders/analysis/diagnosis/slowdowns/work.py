@@ -21,8 +21,14 @@ _SAME = 0.025
 _WORK_GROUP = 0.1
 #: A slowdown is more than a change of work if this share of it shows within such groups.
 _WITHIN_GROUPS_SHARE = 0.03
-#: A sudden change of work is judged from this many samples on each side of it.
+#: With fewer groups, a slowdown with a smaller excess may begin near a change of work by chance.
+_MANY_GROUPS = 5
+_CLEAR_EXCESS = 0.25
+#: A sudden change of work is judged from this many samples on each side of it. The pace must
+#: change for the second number of samples, and at once, which the third number shows.
 _SIDE_SAMPLES = 5
+_LASTING_SAMPLES = 12
+_NEAREST_SAMPLES = 2
 #: It begins a new pace if the pace moves by this much, and by this many times the noise.
 _NEW_PACE = 0.06
 _NEW_PACE_NOISES = 3
@@ -82,16 +88,20 @@ def _new_paces(
     least = max(_NEW_PACE, _NEW_PACE_NOISES * segments.noise_of(levels, max_lag=1))
     borders = []
     for index in sorted(changes):
-        before, after = map(median, _sides(levels, index))
+        before, after = map(median, _sides(levels, index, _LASTING_SAMPLES))
+        just_before, just_after = map(median, _sides(levels, index, _NEAREST_SAMPLES))
+        is_at_once = abs(just_after - just_before - (after - before)) < abs(after - before) / 2
         # Steps that take as long as they did and get less done are a slowdown.
         has_other_length = not _is_steady([median(side) for side in _sides(cycle_ns, index)])
-        if has_other_length and abs(after - before) >= least:
+        if has_other_length and is_at_once and abs(after - before) >= least:
             borders.append(index)
     return borders
 
 
-def _sides(column: Sequence[float], index: int) -> tuple[Sequence[float], Sequence[float]]:
-    return column[index - _SIDE_SAMPLES : index], column[index + 1 : index + 1 + _SIDE_SAMPLES]
+def _sides(
+    column: Sequence[float], index: int, count: int = _SIDE_SAMPLES
+) -> tuple[Sequence[float], Sequence[float]]:
+    return column[max(0, index - count) : index], column[index + 1 : index + 1 + count]
 
 
 def _is_steady(values: Sequence[float]) -> bool:
@@ -114,6 +124,8 @@ def _follows_work(
     for index in excesses:
         work = tuple(round(math.log(column[index]) / _WORK_GROUP) for column in amounts)
         groups.setdefault(work, []).append(index)
+    if len(groups) < _MANY_GROUPS and stretch.peak < _CLEAR_EXCESS:
+        return False
 
     def covariation(indexes: Sequence[int]) -> float:
         mean = fmean(excesses[index] for index in indexes)
