@@ -13,7 +13,7 @@ def losses():
     return [(entry.step, entry.values["loss"]) for entry in entries() if entry.values]
 
 
-def test_each_is_read_once_off_the_training_thread_and_keeps_its_step():
+def test_each_tensor_is_read_once_off_the_training_thread_and_keeps_its_step():
     running, arrays = start(drain_seconds=0.01), [DeviceArray(step / 2) for step in range(300)]
     for step, array in enumerate(arrays):
         train([step], loss=array)
