@@ -27,8 +27,12 @@ def no_pause(category, seconds):
 def test_a_killed_and_resumed_run_has_the_breakdown_that_the_trainer_measured():
     summary = harness.kill_and_resume(axlearn.__file__, die_at=7)
 
+    # The second process's imports are preparation too, and come before the trainer's stopwatch.
+    imports = summary.attempts[1].launch_seconds
+    assert imports > 0
+    preparation = summary.seconds["training_preparation"] - imports
     harness.assert_close(
-        summary.seconds,
+        {**summary.seconds, "training_preparation": preparation},
         *("accelerator_init", "training_preparation", "program_startup", "data_loading"),
         *("evaluation", "checkpoint_save", "checkpoint_restore"),
     )
