@@ -28,6 +28,8 @@ _FALLING_SHARE = 0.85
 #: A loss has collapsed if it grew by this factor, and lost this share of what it had gained.
 _COLLAPSE_FACTOR = 2
 _COLLAPSE_SHARE_OF_PROGRESS = 0.5
+#: It is recovering from that once it has steadily won back this share of its jump.
+_RECOVERING_SHARE = 0.2
 #: A rise must hold for this many blocks of values, and be this many times the earlier noise.
 _RISE_BLOCKS = 2
 _RISE_NOISES = 5
@@ -85,9 +87,11 @@ def find_divergences(run: RunView) -> list[Detection]:
     """Return the divergences. One that goes on after a restart is still the same one."""
     attempts = _attempts_with_a_loss(run)
     detections = []
+    first_levels: dict[str, float] = {}
     place = 0
     while place < len(attempts):
-        found = min(_divergences(attempts[place]), key=_precedence, default=None)
+        losses = _since_first_step(attempts[place], first_levels)
+        found = min(_divergences(attempts[place], losses), key=_precedence, default=None)
         place += 1
         if found is None:
             continue
@@ -113,13 +117,29 @@ def _losses(attempt: RankAttempt) -> dict[str, LossTrack]:
     return {name: track for name, track in tracks.items() if name not in GRADIENT_NORMS}
 
 
+def _since_first_step(attempt: RankAttempt, first_levels: dict[str, float]) -> dict[str, LossTrack]:
+    """Return an attempt's losses, each with the level at which training began.
+
+    A resumed attempt begins with a loss that has already fallen. `first_levels` holds those of the
+    earlier attempts by name, and is brought up to date.
+    """
+    state = attempt.ledger.state
+    if (state.first_step or 0) <= 1 or state.stage_rows:
+        first_levels.clear()
+    losses = _losses(attempt)
+    for name, track in losses.items():
+        if track.first_level is not None:
+            first_level = first_levels.setdefault(name, track.first_level)
+            losses[name] = replace(track, first_level=first_level)
+    return losses
+
+
 def _precedence(found: _Divergence) -> tuple[bool, int, int]:
     """Put a non-finite loss before a jump, then the earliest, then the plainest name."""
     return found.jumped_to is not None, found.step, len(found.name)
 
 
-def _divergences(attempt: RankAttempt) -> Iterator[_Divergence]:
-    losses = _losses(attempt)
+def _divergences(attempt: RankAttempt, losses: dict[str, LossTrack]) -> Iterator[_Divergence]:
     # A part of the loss may rightly rise, or be undefined, while the whole is fine.
     if whole := [name for name in losses if words_in(name) - _NEUTRAL_WORDS == _WHOLE_LOSS]:
         plainest = min(whole, key=len)
@@ -158,26 +178,30 @@ def _jump(attempt: RankAttempt, name: str, track: LossTrack) -> Iterator[_Diverg
         return
     if jump.count < max(_JUMP_VALUES, _TIMES_LONGER * track.longest_jump):
         return
+    # If it was climbing already, the divergence began before the jump.
+    is_climbing = track.levels[-1] - min(track.levels) > median(track.noises)
+    rise = track.rise if is_climbing and track.rise and track.rise.count else None
+    before = track.best_level if rise and track.best_level is not None else track.level
     third = max(1, len(jump.values) // 3)
     latest = median(jump.values[-third:])
     earlier = median(jump.values[-2 * third : -third] or jump.values)
     is_falling = latest - track.level < _FALLING_SHARE * (earlier - track.level)
     # After a restart of the learning rate or a change of data, the model goes on learning.
     first = median(jump.values[:third])
-    is_learning = latest < earlier < first and first - latest > median(track.noises)
+    least_fall = median(track.noises)
+    if _has_collapsed(track, before, latest):
+        least_fall = max(least_fall, _RECOVERING_SHARE * (first - before))
+    is_learning = latest < earlier < first and first - latest > least_fall
     if is_learning and latest < (track.first_level or 0.0):
         return
     if latest > track.limit and not is_falling and _has_lasted(attempt, track, jump, _JUMP_STEPS):
-        # If it was climbing already, the divergence began before the jump.
-        is_climbing = track.levels[-1] - min(track.levels) > median(track.noises)
-        rise = track.rise if is_climbing and track.rise and track.rise.count else None
         yield _Divergence(
             attempt=attempt,
             name=name,
             track=track,
             departure=rise or jump,
             step=_first_step(attempt, rise or jump),
-            before=track.best_level if rise else track.level,
+            before=before,
             jumped_to=latest,
         )
 

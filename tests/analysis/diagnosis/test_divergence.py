@@ -180,6 +180,24 @@ def test_a_collapse_that_is_no_plain_jump_has_the_checkpoint_before_it_began(nam
         assert found.root_cause == "numerical" and "after about step" in found.message
 
 
+def test_a_gradual_collapse_after_a_restart_is_judged_by_where_training_began():
+    rng = random.Random(0)
+    again = trained(
+        lambda step: falling(step) + min(4, max(0, step - 550) / 100) + rng.gauss(0, 0.05),
+        first=301,
+        process=Process(400),
+    )
+    (found,) = divergences(trained(falling, 300).end(), again.end())
+    assert abs(found.step - 550) <= 32 and found.details["checkpoint_step"] == 500
+
+
+def test_a_collapse_is_found_although_the_loss_creeps_down_afterwards():
+    process = trained(lambda step: falling(step) + 2.9 * (step >= 450))
+    assert [(found.step, found.root_cause) for found in divergences(process.end())] == [
+        (450, "numerical")
+    ]
+
+
 def test_an_early_jump_of_a_loss_that_is_seldom_logged_has_its_own_step():
     process = trained(lambda step: falling(step) if step < 600 else 9, 2000, every=50)
     assert [found.step for found in divergences(process.end())] == [600]
