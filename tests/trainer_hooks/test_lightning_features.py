@@ -99,7 +99,8 @@ def test_a_finder_in_the_middle_of_training_is_tuning(callback):
                 module.net.before_forward = None
 
     finder = Later(num_training_steps=5, early_stop_threshold=None, update_attr=False)
-    job = trainer([callback, finder], max_steps=20)
+    # After a validation, Lightning 2.6's finder loops for ever, with or without our callback.
+    job = trainer([callback, finder], max_steps=20, limit_val_batches=0)
     job.fit(Tunable())
 
     summary = assert_clean_run_of(job.global_step)
