@@ -326,7 +326,7 @@ def run_recipe(slurm, *command):
     shutil.copytree(ROOT / "examples/slurm", ".", dirs_exist_ok=True)
     first = slurm.submit("-w", "n[1-2]", "restart.sbatch", *command)
     eventually(lambda: not slurm("squeue", "-h"), 600)
-    rows = slurm("squeue", "-h", "-t", "all", "-S", "i", "-o", "%i %N %T").splitlines()
+    rows = slurm("squeue", "-h", "-t", "all", "-S", "i", "-o", "%A %N %T").splitlines()
     jobs = [tuple(row.split()[1:]) for row in rows if int(row.split()[0]) >= int(first)]
     logs = "".join(path.read_text() for path in Path().glob("slurm-*.out"))
     return jobs, f"runs/train-{first}", logs

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
 from recorders.analysis.goodput.badput import Waste, add_loss, charge_waste
@@ -87,7 +88,7 @@ def _shape(timelines: Sequence[Timeline]) -> object:
     state = timelines[-1].state
     ranges = state.attempts[-1].stretches
     return (
-        [(timeline.state.next, timeline.now) for timeline in timelines[:-1]],
+        list(map(attrgetter("state.next", "liveness.now_ns"), timelines[:-1])),
         [state.status.get(key) for key in ("follows", "follows_until", "clock_shift_ns")],
         len(state.attempts),
         ranges[:1],
