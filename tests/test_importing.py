@@ -2,12 +2,15 @@
 
 import json
 
+import pytest
+
 from tests.support import python
 
 HEAVY = {"absl", "yaml", "rich", "click", "numpy", "torch", "jax", "google", "grpc", "fsspec"}
 HEAVY |= {"opentelemetry", "prometheus_client", "asyncio", "subprocess", "socket", "plotly"}
 
 
+@pytest.mark.slow
 def test_importing_opens_starts_and_hooks_nothing(tmp_path):
     result = python(
         """
@@ -37,6 +40,7 @@ def test_importing_opens_starts_and_hooks_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_whole_job_with_only_a_journal_loads_no_heavy_module():
     result = python("""
         import json, sys

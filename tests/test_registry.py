@@ -205,6 +205,7 @@ def test_an_sdk_that_fails_to_import_names_its_extra():
         raise TypeError("old")
 
 
+@pytest.mark.slow
 def test_a_broken_sdk_disables_only_its_recorder():
     Path("prometheus_client.py").write_text("raise TypeError('old protobuf')")
     result = python(LOOP, "prometheus,log", env={"RECORDERS_RECORDER_SPEC": "port=0"})
@@ -266,6 +267,7 @@ LOOP = """
 """
 
 
+@pytest.mark.slow
 def test_one_loop_runs_under_two_recorder_types(write_module):
     name = write_module(PLUGIN)
     logged = python(LOOP, "log")
@@ -292,6 +294,7 @@ broken = "acme.broken"
 """
 
 
+@pytest.mark.slow
 def test_a_separate_package_adds_recorders_by_entry_point(tmp_path):
     package = tmp_path / "source/acme"
     package.mkdir(parents=True)

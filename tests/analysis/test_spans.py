@@ -3,6 +3,8 @@
 import random
 from collections import Counter
 
+import pytest
+
 from recorders.analysis.spans import pair_spans
 from recorders.events import Event
 from tests.support.timelines import Process, timeline
@@ -35,6 +37,7 @@ def tangle(seed):
     return process.wait(1).end()
 
 
+@pytest.mark.slow
 def test_the_ledger_gives_every_instant_to_the_innermost_of_the_same_spans():
     for seed in range(150):
         process = tangle(seed)

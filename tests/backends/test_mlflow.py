@@ -23,6 +23,7 @@ def store(tmp_path, monkeypatch):
     mlflow.tracking.fluent._last_active_run_id.reset()
 
 
+@pytest.mark.slow
 class TestConformance(RecorderConformance):
     recorder_type = "mlflow"
 

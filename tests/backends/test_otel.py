@@ -36,6 +36,7 @@ def protocol(request):
     return request.param
 
 
+@pytest.mark.slow
 class TestConformance(RecorderConformance):
     recorder_type = "otel"
 
@@ -148,6 +149,7 @@ def test_a_partial_refusal_is_counted(inbox, otel):
     assert feed.counts == {"dropped_spans": 1, "refused_points": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [servers.hung, servers.dead])
 def test_a_lost_collector_costs_neither_the_deadline_nor_random_state_nor_a_secret(
     backend, protocol, monkeypatch, caplog
@@ -190,6 +192,7 @@ def test_mutual_tls_over_http(certificate):
     assert inbox.gauge("goodput_ratio") == [0.75]
 
 
+@pytest.mark.slow
 def test_a_real_collector_behind_mutual_tls_is_reached_only_if_trusted(
     certificate, protocol, monkeypatch
 ):
@@ -245,6 +248,7 @@ def test_a_bad_variable_is_named_and_a_secret_is_not(name, value, monkeypatch):
     assert "s3cret" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_twenty_lives_leave_no_thread_or_socket(rotel, protocol):
     def life():
         with Feeder(OtelRecorder(endpoint=rotel.endpoints[protocol], protocol=protocol)) as feed:
@@ -258,6 +262,7 @@ def test_twenty_lives_leave_no_thread_or_socket(rotel, protocol):
     eventually(lambda: len(os.listdir("/dev/fd")) < files + 10)
 
 
+@pytest.mark.slow
 def test_a_forked_child_starts_no_thread_and_sends_nothing(inbox):
     script = """
         import os, sys, threading

@@ -45,6 +45,7 @@ def refuse_once(inbox, status):
     inbox.status = lambda path: statuses.pop() if statuses else 200
 
 
+@pytest.mark.slow
 class TestConformance(RecorderConformance):
     recorder_type = "otel"
 
@@ -68,6 +69,7 @@ def test_http_retries_exactly_the_four_statuses_after_the_time_asked(status, inb
     assert all(4 < pause < 7.5 for pause in pauses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_retry_info", [False, True])
 @pytest.mark.parametrize("code", [code for code in grpc.StatusCode if code.name != "OK"])
 def test_grpc_retries_exactly_the_codes_of_the_table(code, has_retry_info, pauses):

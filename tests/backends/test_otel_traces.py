@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from recorders.summary import Attempt
 from tests.backends.servers import attributes
 from tests.backends.updates import at, entry, steps
@@ -114,6 +116,7 @@ def test_ids_do_not_repeat_under_a_fixed_seed(inbox, otel):
     assert len({span.trace_id for span in inbox.spans()}) == 2
 
 
+@pytest.mark.slow
 def test_starts_that_never_end_are_bounded(inbox, otel):
     starts = (
         entry(1, event, name=f"n{n}", details={"id": n})

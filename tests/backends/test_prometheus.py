@@ -26,6 +26,7 @@ class TestScraped(RecorderConformance):
     recorder_spec = ("port=0",)
 
 
+@pytest.mark.slow
 class TestPushedAndWritten(RecorderConformance):
     recorder_type = "prometheus"
 
@@ -126,6 +127,7 @@ def test_a_worker_that_outlives_a_killed_trainer_does_not_keep_the_port():
             os.kill(worker, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_the_end_waits_for_a_scrape_only_if_one_is_due_in_time(monkeypatch):
     monkeypatch.setattr("recorders.backends.prometheus.server._LATE_SECONDS", 60)
     with Feeder(PrometheusRecorder(port=0)) as feed:
@@ -205,6 +207,7 @@ def test_bad_options_are_named(options):
     assert "s3cret" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_the_alert_rules_pass_their_unit_tests():
     command = [servers.binary("promtool"), "test", "rules", "alerts_test.yml"]
     directory = ROOT / "dashboards" / "prometheus"
@@ -230,6 +233,7 @@ def test_other_ranks_of_a_large_job_push_only_what_the_alerts_need(inbox, caplog
     assert "recorders watch" in warning
 
 
+@pytest.mark.slow
 def test_the_last_push_is_retried(inbox):
     statuses = [503]
     inbox.status = lambda path: statuses.pop() if statuses else 200

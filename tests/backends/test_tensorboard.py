@@ -40,6 +40,7 @@ def test_the_tensorboard_recorder_writes_goodput_its_breakdown_step_time_and_eve
     assert json.loads(read("metadata")[0][1]) == {"team": "vision"}
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_redone_steps_once_after_a_restart_on_a_slow_clock(monkeypatch, tmp_path):
     first = start()
     first(steps(range(1, 6)), goodput=0.5)
@@ -96,6 +97,7 @@ def test_an_attempt_that_dies_before_its_first_step_hides_nothing():
     assert read("goodput_ratio")[-1] == (3, 0.25)
 
 
+@pytest.mark.slow
 def test_fast_steps_are_thinned_and_the_last_is_kept():
     start()(steps(range(1, 5002)))
     assert 500 < len(read("value/loss")) <= 1000 and read("value/loss")[-1][0] == 5001

@@ -94,6 +94,7 @@ def grafana_queries():
     return [q.replace("$run", "job").replace("$__rate_interval", "1m") for q in queries]
 
 
+@pytest.mark.slow
 def test_a_job_that_is_killed_and_resumed_has_one_goodput_everywhere(tmp_path):
     port = servers.free_port()
     with (
@@ -166,6 +167,7 @@ def failing():
         yield f"127.0.0.1:{inbox.server_port}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
@@ -210,6 +212,7 @@ def test_one_broken_backend_leaves_the_others_whole(name, fault, inbox, capfd):
     assert name == "otel" or len(inbox.spans("step")) == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "protocol"), [("measurement.shutdown()", "http"), ("", "grpc")])
 def test_three_hung_backends_do_not_hold_the_process(ending, protocol):
     script = f"""
@@ -243,6 +246,7 @@ def test_three_hung_backends_do_not_hold_the_process(ending, protocol):
     assert process.returncode == 0 and time.monotonic() - began < 8
 
 
+@pytest.mark.slow
 def test_the_applications_telemetry_random_state_and_secrets_are_left_alone(inbox):
     script = """
         import random, threading, time
@@ -285,6 +289,7 @@ def test_the_applications_telemetry_random_state_and_secrets_are_left_alone(inbo
     assert not any(b"s3cret" in data for data in (*written, *(r[2] for r in inbox.requests)))
 
 
+@pytest.mark.slow
 def test_a_job_that_ends_before_its_sdks_are_imported_is_still_delivered(inbox):
     script = """
         import sys
@@ -311,6 +316,7 @@ def test_a_job_that_ends_before_its_sdks_are_imported_is_still_delivered(inbox):
     assert attributes(inbox.spans("attempt")[0])["recorders.outcome"] == "failed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["otel", "prometheus", "tensorboard", "mlflow", "wandb"])
 def test_selecting_a_recorder_imports_no_sdk(name):
     result = python(f"""
@@ -324,6 +330,7 @@ def test_selecting_a_recorder_imports_no_sdk(name):
     assert result.returncode == 0 and not sdks & set(result.stdout.split())
 
 
+@pytest.mark.slow
 def test_an_sdk_that_breaks_on_import_disables_only_its_recorder():
     Path("prometheus_client.py").write_text("raise TypeError('descriptors cannot be created')")
     Path("stop").touch()

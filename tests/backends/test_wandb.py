@@ -26,6 +26,7 @@ def _offline(tmp_path_factory):
         wandb.teardown()
 
 
+@pytest.mark.slow
 class TestConformance(RecorderConformance):
     recorder_type = "wandb"
 
@@ -57,6 +58,7 @@ def stored():
     return summary, history
 
 
+@pytest.mark.slow
 def test_finishing_the_run_first_keeps_the_newest_summary_and_the_users_steps(tmp_path):
     with Feeder(WandbRecorder()) as feed:
         feed(goodput=0.1)
@@ -80,6 +82,7 @@ def test_the_wandb_recorder_starts_no_run(tmp_path):
     assert wandb.run is None and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["measurement.shutdown(); wandb.finish()", "wandb.finish()", ""])
 def test_a_real_job_leaves_its_final_goodput_however_it_ends(ending, monkeypatch):
     monkeypatch.delenv("WANDB_SERVICE", raising=False)

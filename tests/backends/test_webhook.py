@@ -55,6 +55,7 @@ def update(*findings, job=LEADER, run_dir="", attempts=()):
     return Update((), Summary(job.run, findings=findings, attempts=attempts), job, run_dir=run_dir)
 
 
+@pytest.mark.slow
 class TestConformance(RecorderConformance):
     recorder_type = "webhook"
 
@@ -102,6 +103,7 @@ def test_a_failed_post_is_retried_alone_and_its_error_hides_the_url(server, stat
     assert server.ids() == ["c1", "h1"]
 
 
+@pytest.mark.slow
 def test_a_post_that_may_have_arrived_is_not_repeated(server):
     recorder = WebhookRecorder(url=server.url, timeout_seconds=1)
     server.statuses.append("hang")
@@ -128,6 +130,7 @@ def test_the_next_process_posts_only_what_did_not_arrive(server, tmp_path):
     assert server.ids() == ["c1", "h1"]
 
 
+@pytest.mark.slow
 def test_a_stalled_run_directory_does_not_silence_the_alarm(server, monkeypatch):
     exists = os.path.exists
 
@@ -148,6 +151,7 @@ def test_in_object_storage_only_the_last_silent_death_is_new(server, outcome, po
     assert server.ids() == posted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run_dir", [".", "s3://b/r"])
 def test_a_hundred_ranks_failing_together_do_not_flood_the_channel(server, run_dir):
     for rank in reversed(range(100)):
@@ -167,6 +171,7 @@ def test_a_bad_url_is_refused_without_being_shown(url):
     assert SECRET not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_real_job_posts_each_crash_once_across_restarts(server):
     script = """
         import os, sys
@@ -189,6 +194,7 @@ def test_a_real_job_posts_each_crash_once_across_restarts(server):
     assert not any(SECRET.encode() in path.read_bytes() for path in files)
 
 
+@pytest.mark.slow
 def test_doctor_posts_one_test_message_and_masks_the_url(server):
     result = cli("doctor", "--recorder-type=webhook", f"--recorder-spec=url={server.url}")
     assert result.returncode == 0, result.stdout

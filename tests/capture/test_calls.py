@@ -101,6 +101,7 @@ def test_a_caught_failure_is_a_finding_only_if_no_step_followed(more_steps):
     assert [found.endpoint for found in summary.findings] == ([] if more_steps else ["e"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("death", "status"),
     [
@@ -154,6 +155,7 @@ def test_escapes_in_names_stay_text_in_the_log_and_the_note(caplog):
         assert text.isprintable() and "\\x1b[2J" in text
 
 
+@pytest.mark.slow
 def test_a_training_process_finds_its_own_crash_without_numpy():
     result = python("""
         import sys

@@ -85,6 +85,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "status", "outcome", "reason"), ENDINGS.values(), ids=ENDINGS)
 def test_the_outcome_is_recorded_and_the_status_is_the_process_s_own(
     source, status, outcome, reason
@@ -100,6 +101,7 @@ def test_the_outcome_is_recorded_and_the_status_is_the_process_s_own(
     )
 
 
+@pytest.mark.slow
 def test_an_earlier_sigterm_handler_runs_once_and_is_restored():
     result = run("""
         def mine(number, frame):
@@ -134,6 +136,7 @@ def test_the_hooks_are_put_back():
     assert (sys.excepthook, sys.exit) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_children_of_multiprocessing_have_their_own_outcomes(method):
     result = run(

@@ -251,6 +251,7 @@ def test_an_observer_may_take_over_a_phase_and_is_told_of_the_end():
     ]
 
 
+@pytest.mark.slow
 def test_finished_measurements_keep_their_summary_and_no_descriptor_or_timeline():
     def descriptors():
         gc.collect()
@@ -311,6 +312,7 @@ def test_a_setting_that_cannot_work_is_refused(keys):
         start(**keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [

@@ -218,6 +218,7 @@ def test_threads_are_told_apart_and_one_can_record_for_another():
     assert own == lent != other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", NAME_CAPS)
 def test_a_name_for_each_step_meets_a_cap_with_one_warning(kind, caplog):
     blocks = {
@@ -254,6 +255,7 @@ CALLS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck])
 @given(calls=st.lists(CALLS, max_size=40))
 def test_no_series_of_calls_raises_and_the_journal_agrees_with_the_process(tmp_path_factory, calls):

@@ -63,6 +63,7 @@ def test_a_recorder_is_called_at_the_start_and_once_more_before_close_on_one_thr
     assert recorder.closed == 1 and len(recorder.threads - {threading.current_thread()}) == 1
 
 
+@pytest.mark.slow
 def test_a_recorder_is_called_every_interval_when_nothing_happens_and_no_oftener():
     start(recorder_type="scripted", interval_seconds=0.1, drain_seconds=60)
     began, updates = time.monotonic(), Scripted.latest.updates
@@ -91,6 +92,7 @@ def test_entries_are_decoded_only_if_read_and_can_be_kept(monkeypatch):
     assert values == [{"loss": 2.0}] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), SystemExit(1)])
 @pytest.mark.parametrize("when", ["first", "middle", "last", "close"])
 def test_a_recorder_that_raises_harms_neither_training_nor_another(when, error, caplog):
@@ -114,6 +116,7 @@ def test_a_recorder_that_raises_harms_neither_training_nor_another(when, error, 
     assert summary().outcome == "completed" and "The recorder scripted failed" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_stuck_recorder_has_a_bounded_backlog_and_is_told_of_its_gap():
     gate = threading.Event()
     Scripted.act = lambda update: gate.wait()
@@ -133,6 +136,7 @@ def test_a_stuck_recorder_has_a_bounded_backlog_and_is_told_of_its_gap():
     assert seen == list(range(seen[0], 300_000)) and summary().kept_steps == 300_000
 
 
+@pytest.mark.slow
 def test_a_slow_recorder_does_not_hold_the_loop_or_change_the_times():
     gate = threading.Event()
     Scripted.act = lambda update: gate.wait()
@@ -146,6 +150,7 @@ def test_a_slow_recorder_does_not_hold_the_loop_or_change_the_times():
     assert len(found) == 200 and all(entry.time < ended + 0.05 for entry in found)
 
 
+@pytest.mark.slow
 def test_a_thousand_failures_are_one_warning_and_one_recovery(caplog, capsys):
     calls = itertools.count(1)
 

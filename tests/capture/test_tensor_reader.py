@@ -4,6 +4,8 @@ import threading
 import time
 import weakref
 
+import pytest
+
 from recorders import Event, measurement
 from tests.support import eventually
 from tests.support.recording import DeviceArray, entries, start, summary, train
@@ -50,6 +52,7 @@ def test_a_tensor_that_raises_or_changed_in_place_is_dropped_alone():
     assert summary().values == {"loss": 0.5} and summary().counters == {"dropped_values": 2}
 
 
+@pytest.mark.slow
 def test_a_slow_device_still_delivers_the_last_values():
     class Slow(DeviceArray):
         def __float__(self):
@@ -61,6 +64,7 @@ def test_a_slow_device_still_delivers_the_last_values():
     assert sorted(losses()) == [(0, 2.0), (1, 2.0)]
 
 
+@pytest.mark.slow
 def test_a_hung_device_costs_only_its_values_and_few_are_held():
     hung, held = threading.Event(), weakref.WeakSet()
     running = start(drain_seconds=0.05, shutdown_seconds=3)

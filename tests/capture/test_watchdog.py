@@ -3,6 +3,8 @@
 import signal
 import time
 
+import pytest
+
 import recorders
 from recorders import Event, measurement
 from recorders.runs.run import Run
@@ -36,6 +38,7 @@ def warm_up(**keys):
     return running
 
 
+@pytest.mark.slow
 def test_each_stall_is_logged_once_with_stacks_and_a_recovery(caplog):
     running = warm_up()
     for number in (1, 2):
@@ -59,6 +62,7 @@ def test_each_stall_is_logged_once_with_stacks_and_a_recovery(caplog):
     assert [found.id for found in offline] == [found.id for found in summary.findings]
 
 
+@pytest.mark.slow
 def test_a_long_first_step_and_a_long_checkpoint_raise_no_alarm(caplog):
     with measurement.initialize(run="r", stall_after_seconds=0.5, drain_seconds=0.05):
         for step in range(8):
@@ -69,6 +73,7 @@ def test_a_long_first_step_and_a_long_checkpoint_raise_no_alarm(caplog):
     assert not (caplog.messages or entries(Event.STALL) or recorders.summarize("runs/r").findings)
 
 
+@pytest.mark.slow
 def test_a_rank_that_may_be_waiting_for_the_leader_keeps_calm(caplog):
     running = warm_up(rank=1, world_size=2)
     measurement.record(Event.START_STEP, 8)
@@ -77,6 +82,7 @@ def test_a_rank_that_may_be_waiting_for_the_leader_keeps_calm(caplog):
         assert not (caplog.messages or running.summary().findings)
 
 
+@pytest.mark.slow
 def test_stacks_are_saved_while_native_code_holds_the_gil():
     result = python(START + "start(stall_after_seconds=0.5)\nsignal.alarm(3)\nnative(99)")
     assert result.returncode == -signal.SIGALRM
@@ -85,6 +91,7 @@ def test_stacks_are_saved_while_native_code_holds_the_gil():
     assert "in native" in found.details["stack_groups"][0]["stacks"]
 
 
+@pytest.mark.slow
 def test_a_stall_with_the_gil_held_is_logged_afterwards_and_not_blamed_for_a_later_kill():
     result = python(
         START + "start(stall_after_seconds=0.5)\nnative(2)\n"
@@ -99,6 +106,7 @@ def test_a_stall_with_the_gil_held_is_logged_afterwards_and_not_blamed_for_a_lat
     assert "stacks" not in crash.details
 
 
+@pytest.mark.slow
 def test_abort_after_seconds_ends_a_stalled_process():
     result = python(
         START + "start(stall_after_seconds=0.3, abort_after_seconds=1)\ntime.sleep(100)"
@@ -110,6 +118,7 @@ def test_abort_after_seconds_ends_a_stalled_process():
     assert found.seconds >= 1 and "aborted" in found.message
 
 
+@pytest.mark.slow
 def test_abort_after_seconds_also_ends_a_process_whose_gil_is_held():
     keys = "stall_after_seconds=0.1, abort_after_seconds=1"
     result = python(START + f"start({keys})\nnative(100)", timeout=90)
@@ -126,18 +135,21 @@ def work(seconds):
 """
 
 
+@pytest.mark.slow
 def test_abort_after_seconds_spares_the_first_unmarked_evaluation_that_runs_python_code():
     keys = "stall_after_seconds=1, abort_after_seconds=1.5"
     result = python(START + UNMARKED_WORK + f"start({keys})\nwork(3)")
     assert result.returncode == 0 and "has stalled" in result.stderr, result.stderr
 
 
+@pytest.mark.slow
 def test_abort_after_seconds_ends_an_endless_loop_of_python_code_in_the_end():
     keys = "stall_after_seconds=0.05, abort_after_seconds=0.5"
     result = python(START + UNMARKED_WORK + f"start({keys})\nwork(100)")
     assert result.returncode == 124 and "record_progress()" in result.stderr
 
 
+@pytest.mark.slow
 def test_abort_after_seconds_spares_a_long_checkpoint():
     result = python(
         START + "start(stall_after_seconds=0.5, abort_after_seconds=0.5)\n"
@@ -146,6 +158,7 @@ def test_abort_after_seconds_spares_a_long_checkpoint():
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_a_fork_with_the_timer_armed_lets_the_child_exit_and_keeps_the_parents_timer():
     result = python(
         START + "start(stall_after_seconds=0.5)\n"

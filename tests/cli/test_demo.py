@@ -25,6 +25,7 @@ def run(*arguments, cwd=None):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_trains_is_killed_resumes_and_reports():
     # A user's own settings must not send the demo elsewhere.
     settings = {"RECORDERS_OVERLAY": '{"recorder_type": "log"}', "RANK": "3", "WORLD_SIZE": "4"}
@@ -42,6 +43,7 @@ def test_the_demo_trains_is_killed_resumes_and_reports():
     assert f"Resumed from the checkpoint at step {resumed.first_step}," in result.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_fails_if_a_write_is_refused(monkeypatch):
     create = CloudMonitoringEmulator.__init__
     monkeypatch.setattr(
@@ -64,6 +66,7 @@ def test_without_the_extra_the_demo_says_what_to_install():
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
     if source == "git" and not shutil.which("git"):

@@ -54,6 +54,7 @@ def test_counted_refusals_are_a_failure():
     assert "4 refused_points" in text
 
 
+@pytest.mark.slow
 def test_a_recorder_that_hangs_is_given_up_on():
     Path("stuck.py").write_text(
         "import recorders, time\n"
@@ -74,6 +75,7 @@ def test_unusable_directories_are_named():
     assert "FAILED ring_dir: absent cannot be written" in text
 
 
+@pytest.mark.slow
 def test_a_bucket_is_probed_and_left_empty():
     moto = pytest.importorskip("moto.server")
     s3fs = pytest.importorskip("s3fs")

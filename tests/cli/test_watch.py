@@ -81,6 +81,7 @@ def reached(step):
     eventually(lambda: run.refresh().processes and (run.summary().last_step or 0) > step)
 
 
+@pytest.mark.slow
 def test_watch_waits_for_the_run_follows_a_hang_and_ends_with_the_run():
     with watch() as watcher:
         shown("Waiting for a job")
@@ -101,6 +102,7 @@ def test_watch_waits_for_the_run_follows_a_hang_and_ends_with_the_run():
     assert out.count("has been stalled") == 1 and "completed" in out and "\x1b" not in out
 
 
+@pytest.mark.slow
 def test_watch_feeds_recorders_the_leaders_entries_and_its_death():
     Path("lines.py").write_text(RECORDER)
 
@@ -126,6 +128,7 @@ def test_watch_feeds_recorders_the_leaders_entries_and_its_death():
     assert steps == list(range(Run("runs/r").refresh().summary().attempts[0].last_step + 1))
 
 
+@pytest.mark.slow
 def test_a_webhook_gets_the_rank_at_fault_once():
     posts = []
 
@@ -152,11 +155,13 @@ def test_a_webhook_gets_the_rank_at_fault_once():
     assert [post["finding"]["rank"] for post in posts] == [3]
 
 
+@pytest.mark.slow
 def test_a_probe_does_not_feed_the_jobs_own_recorders():
     rank_histories.write([rank.end() for rank in rank_histories.job()], "runs/r")
     assert cli("watch", "runs/r", "--once", env={"RECORDERS_RECORDER_TYPE": "nope"}).returncode == 0
 
 
+@pytest.mark.slow
 def test_on_a_terminal_markup_and_escapes_stay_text():
     ranks = rank_histories.job(2, host="[red]\x1b]0;x\x07")
     ranks[1].into(10, "forward").enter("[/b]\x1b[9z").raises("[blink]\x1b[8z", "[/b]\x1b[9z")
@@ -181,6 +186,7 @@ def test_on_a_terminal_markup_and_escapes_stay_text():
         assert not any(text in out for text in ("\x1b]0;", "\x1b[9z", "\x1b[8z"))
 
 
+@pytest.mark.slow
 def test_a_thousand_ranks_fit_one_screen_with_the_culprit_first():
     ranks = rank_histories.job(1024, steps=6)
     for number, rank in enumerate(ranks):
@@ -195,11 +201,13 @@ def test_a_thousand_ranks_fit_one_screen_with_the_culprit_first():
     assert lines[-1].startswith("0-699, 701-1023") and "sync" in lines[-1]
 
 
+@pytest.mark.slow
 def test_a_run_that_has_not_begun_passes_a_probe():
     result = cli("watch", "runs/none", "--once")
     assert result.returncode == 0 and "no journal" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -3,6 +3,8 @@
 import hashlib
 import json
 
+import pytest
+
 from tests.compatibility.frames import rollups_of
 
 #: By ROLLUP_VERSION and the state's REVISION. Add a line for a new one, and change no old one.
@@ -62,6 +64,7 @@ def fixed_history():
     return events
 
 
+@pytest.mark.slow
 def test_what_a_rollup_holds_changes_only_with_its_version(tmp_path):
     rollups = rollups_of(fixed_history(), tmp_path / "run")
     digest = hashlib.sha256()

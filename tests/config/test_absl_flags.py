@@ -44,6 +44,7 @@ def test_flags_that_were_never_defined_are_an_error():
         load_config(flags.FlagValues(), {}, {})
 
 
+@pytest.mark.slow
 def test_an_absl_program_from_import_to_export():
     script = """
         from absl import app, flags

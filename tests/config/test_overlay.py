@@ -94,6 +94,7 @@ def empty_every_container(value):
         value.clear()
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None)
 @given(VALUES, VALUES)
 def test_the_arguments_are_neither_changed_nor_shared(base, overlay):

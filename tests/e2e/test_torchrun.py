@@ -53,6 +53,7 @@ def pinned(fault):
     return finding.kind, finding.rank, finding.phase, finding.step
 
 
+@pytest.mark.slow
 def test_a_clean_run_has_no_finding():
     with torchrun("none", "--stall-after=30") as job:
         assert job.wait(300) == 0
@@ -60,6 +61,7 @@ def test_a_clean_run_has_no_finding():
     assert (summary.outcome, summary.findings, summary.warnings) == ("completed", (), ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [("sigkill", "went silent"), ("segfault", "SIGSEGV"), ("exception", "the loss is NaN")],
@@ -75,6 +77,7 @@ def test_a_crash_is_pinned_on_its_rank_and_not_on_those_it_brought_down(fault, w
         assert "in forward" in finding.details.get("stacks", finding.details.get("traceback"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "phase", "step"), [("stuck-loader", "data_loading", 19), ("sigstop", "forward", 20)]
 )
@@ -95,12 +98,14 @@ def test_a_hang_is_pinned_while_it_lasts_and_after_the_others_time_out(fault, ph
     assert cli("watch", f"runs/{fault}", "--once").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_timeout_before_the_stall_limit_still_names_the_stuck_loader():
     with torchrun("stuck-loader", "--stall-after=60", "--give-up-after=5") as job:
         assert job.wait(300) != 0
     assert pinned("stuck-loader") == ("hang", 2, "data_loading", 19)
 
 
+@pytest.mark.slow
 def test_a_rank_20_percent_slow_is_the_straggler():
     with torchrun("slow", "--stall-after=30") as job:
         assert job.wait(300) == 0
@@ -109,6 +114,7 @@ def test_a_rank_20_percent_slow_is_the_straggler():
     assert finding.details["excess_seconds"] == pytest.approx(0.01, rel=0.4)
 
 
+@pytest.mark.slow
 def test_wrapped_workers_have_the_signal_that_killed_them():
     with torchrun("sigkill", "--stall-after=30", wrapped="workers") as job:
         assert job.wait(300) != 0
@@ -116,6 +122,7 @@ def test_wrapped_workers_have_the_signal_that_killed_them():
     assert findings("sigkill")[0].details["signal"] == "SIGKILL"
 
 
+@pytest.mark.slow
 def test_sigterm_to_a_wrapped_torchrun_blames_no_rank_and_is_no_preemption():
     with torchrun("none", "--steps=100000", "--stall-after=30", wrapped="launcher") as job:
         run = Run("runs/none")

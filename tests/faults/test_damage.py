@@ -32,6 +32,7 @@ def places(long):
         yield index, [STARTS[index] + offset for offset in sorted(inside)]
 
 
+@pytest.mark.slow
 def test_a_cut_at_any_byte(long):
     for index, cuts in places(long):
         expected = records_in(read({NAME: WHOLE[: STARTS[index]]})) if index else []
@@ -44,6 +45,7 @@ def test_a_cut_at_any_byte(long):
     assert len(expected) == len([e for e in story(steps=6) if e.event is not Event.HEARTBEAT])
 
 
+@pytest.mark.slow
 def test_damage_at_any_byte(long):
     whole = read({NAME: WHOLE})
     intact = whole.summary()
@@ -85,6 +87,7 @@ def test_following_a_file_byte_by_byte_ends_in_the_same_summary():
     assert run.summary() == read(files).summary() and "damaged" not in str(run.summary().warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [lambda data: data[:-9], lambda data: data + bytes(4096)])
 def test_a_job_resumes_on_a_damaged_journal_and_the_report_names_it(harm):
     def attempt(step):
@@ -101,6 +104,7 @@ def test_a_job_resumes_on_a_damaged_journal_and_the_report_names_it(harm):
     assert f"{path.name} is damaged or cut at offset" in " ".join(result.stdout.split())
 
 
+@pytest.mark.slow
 def test_a_newer_format_is_refused_and_does_not_stop_training(caplog):
     newer = {"format": format.VERSION + 1, "job": "in a shape that is not known yet"}
     Path("runs/job").mkdir(parents=True)

@@ -93,6 +93,7 @@ def spoilt(seed):
     return {NAME: checksummed(pieces), **(NEIGHBOURS if chance.random() < 0.5 else {})}
 
 
+@pytest.mark.slow
 def test_a_journal_of_any_bytes_is_read(long):
     known = st.sampled_from([format.frame(*piece) for piece in PIECES])
     framed = st.builds(format.frame, st.sampled_from([kind for kind, _ in PIECES]), st.binary())
@@ -109,6 +110,7 @@ def test_a_journal_of_any_bytes_is_read(long):
     assert sum(accepted) > 0.5 * len(accepted)
 
 
+@pytest.mark.slow
 def test_frames_whose_checksums_hold_and_whose_content_is_nonsense(long):
     accepted = []
     with_steps = []
@@ -126,6 +128,7 @@ def test_frames_whose_checksums_hold_and_whose_content_is_nonsense(long):
     assert sum(with_steps) > 0.5 * len(with_steps)
 
 
+@pytest.mark.slow
 def test_the_checks_refuse_no_rollup_that_a_writer_made(long, monkeypatch):
     events = st.sampled_from([event for event in Event if event is not Event.GAP])
     steps, threads = st.none() | st.integers(-3, 9) | st.just(2**62 - 1), st.integers(0, 1)
@@ -150,6 +153,7 @@ def front(kind, length):
     return data + struct.pack("<I", zlib.crc32(data))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize(
     "files",
@@ -173,6 +177,7 @@ def test_what_could_take_for_ever_or_all_memory_does_not(files, monkeypatch):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_a_ring_with_any_damage_is_read_or_passed_over(long):
     directory, location = os.environ["RECORDERS_RING_DIR"], os.path.realpath("runs/job")
     os.makedirs(location)

@@ -41,6 +41,7 @@ def check(run_dir, returned):
         assert summary.outcome == "killed" and "lost_events" not in summary.counters, run_dir
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_sigkills_at_random_moments_lose_double_and_tear_nothing(long):
     kills, events = 2000 if long else 200, 0
@@ -72,6 +73,7 @@ def killed(launch, **keys):
     assert rings()
 
 
+@pytest.mark.slow
 def test_the_report_has_the_last_events_and_so_has_another_host_afterwards(launch, monkeypatch):
     killed(launch)
     found = report(RUN)
@@ -81,6 +83,7 @@ def test_the_report_has_the_last_events_and_so_has_another_host_afterwards(launc
         assert recorders.summarize(RUN).to_dict() == found
 
 
+@pytest.mark.slow
 def test_readers_that_race_for_a_ring_all_see_each_event_once(launch):
     killed(launch)
     with ThreadPoolExecutor(8) as pool:
@@ -88,6 +91,7 @@ def test_readers_that_race_for_a_ring_all_see_each_event_once(launch):
     assert len(list(Path(RUN).glob("*.tail"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_next_attempt_saves_the_ring(launch, monkeypatch, rank):
     killed(launch, rank=rank, world_size=2)
@@ -98,6 +102,7 @@ def test_the_next_attempt_saves_the_ring(launch, monkeypatch, rank):
         assert started_steps(RUN) == list(range(10))
 
 
+@pytest.mark.slow
 def test_a_ring_is_found_though_a_slow_directory_was_not_resolved(launch):
     Path("real").mkdir()
     Path("runs").symlink_to("real")
@@ -109,6 +114,7 @@ def test_a_ring_is_found_though_a_slow_directory_was_not_resolved(launch):
     assert started_steps(RUN) == list(range(5))
 
 
+@pytest.mark.slow
 def test_a_failure_outlives_a_kill_and_a_call_that_was_survived_is_none(launch):
     job = launch()
     job("writable.clear(); start()")
@@ -128,6 +134,7 @@ for _ in range(20):
     assert (attempt.outcome, attempt.reason, attempt.last_step) == ("failed", "MemoryError", 14)
 
 
+@pytest.mark.slow
 def test_a_deleted_run_does_not_haunt_the_next_of_its_name(launch):
     killed(launch)
     shutil.rmtree("runs")
@@ -147,6 +154,7 @@ def sweep_in(seconds, monkeypatch):
         ring_recovery.sweep(os.environ["RECORDERS_RING_DIR"])
 
 
+@pytest.mark.slow
 def test_any_later_job_on_the_host_saves_a_ring_that_nobody_came_for(launch, monkeypatch):
     killed(launch)
     (dead,) = rings()
@@ -161,6 +169,7 @@ def test_any_later_job_on_the_host_saves_a_ring_that_nobody_came_for(launch, mon
         assert started_steps(RUN) == list(range(10))
 
 
+@pytest.mark.slow
 def test_a_ring_that_can_be_saved_nowhere_goes_a_week_after_its_death(launch, monkeypatch):
     killed(launch)
     os.rename("runs", "unmounted")
@@ -173,6 +182,7 @@ def test_a_ring_that_can_be_saved_nowhere_goes_a_week_after_its_death(launch, mo
     assert not rings()
 
 
+@pytest.mark.slow
 def test_a_crash_loop_with_no_directory_does_not_fill_tmpfs(monkeypatch):
     Path("runs").touch()
     for _ in range(40):

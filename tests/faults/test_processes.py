@@ -34,6 +34,7 @@ def entries(run_dir=RUN):
     return [entry for _, entry in recorders.read_entries(run_dir)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True], ids=["plain", "under a tracer"])
 def test_many_threads_lose_and_mix_nothing(traced, long):
     count = 20_000 if long else 1500
@@ -83,6 +84,7 @@ def test_many_threads_lose_and_mix_nothing(traced, long):
         ]
 
 
+@pytest.mark.slow
 def test_threads_may_record_while_the_measurement_is_replaced():
     errors, stop = [], threading.Event()
 
@@ -111,6 +113,7 @@ def test_threads_may_record_while_the_measurement_is_replaced():
     assert not errors and not rings() and "internal_errors" not in report(RUN)["counters"]
 
 
+@pytest.mark.slow
 def test_a_write_that_never_finishes_holds_up_no_other_for_long():
     running = measurement.initialize(run="job", drain_seconds=0.05)
     measurement.record(Event.START_STEP, 0)
@@ -122,6 +125,7 @@ def test_a_write_that_never_finishes_holds_up_no_other_for_long():
     assert started_steps(RUN) == [0, 1] and report(RUN)["counters"] == {"lost_events": 1}
 
 
+@pytest.mark.slow
 def test_a_signal_handler_may_interrupt_any_call():
     result = run("""
         running, calls, busy = measurement.initialize(run="job", ring_events=1 << 19), 0, False
@@ -154,6 +158,7 @@ def test_a_signal_handler_may_interrupt_any_call():
     assert handled == [(n, {f"n{n % 300}": n}) for n in range(1, calls + 1)] and calls > 50
 
 
+@pytest.mark.slow
 def test_a_signal_handler_may_shut_down_in_the_middle_of_a_summary():
     result = run("""
         running = measurement.initialize(run="job", shutdown_seconds=1)
@@ -168,6 +173,7 @@ def test_a_signal_handler_may_shut_down_in_the_middle_of_a_summary():
     assert result.returncode == 9 and started_steps(RUN) == [5]
 
 
+@pytest.mark.slow
 def test_a_child_forked_while_every_lock_is_held_is_silent_and_exits():
     result = run("""
         @register_recorder("pids")
@@ -208,6 +214,7 @@ def test_a_child_forked_while_every_lock_is_held_is_silent_and_exits():
     assert report(RUN)["outcome"] == "completed"
 
 
+@pytest.mark.slow
 def test_children_forked_at_any_moment_can_measure_for_themselves(long):
     children = 200 if long else 12
     result = run(
@@ -232,6 +239,7 @@ def test_children_forked_at_any_moment_can_measure_for_themselves(long):
     assert started_steps(RUN) == expected and not rings()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fork", ["os.fork", "__import__('ctypes').PyDLL(None).fork"])
 def test_a_child_that_outlives_a_killed_trainer_does_not_keep_it_running(launch, fork):
     job = launch()
@@ -245,6 +253,7 @@ def test_a_child_that_outlives_a_killed_trainer_does_not_keep_it_running(launch,
         os.kill(child, signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs /proc")
 @pytest.mark.parametrize("segments", [False, True])
 def test_starting_again_and_again_leaves_no_thread_descriptor_or_mapping(launch, segments, long):
@@ -266,6 +275,7 @@ def test_starting_again_and_again_leaves_no_thread_descriptor_or_mapping(launch,
     assert (len(found["attempts"]), found["kept_steps"]) == (lives, 3 * lives)
 
 
+@pytest.mark.slow
 def test_two_processes_that_claim_one_rank_each_have_a_file_and_the_report_says_so(launch):
     jobs = [launch(), launch()]
     began = time.time()
@@ -280,6 +290,7 @@ def test_two_processes_that_claim_one_rank_each_have_a_file_and_the_report_says_
     assert found["kept_steps"] == 40 and found["elapsed_seconds"] <= time.time() - began
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hangs", ["always", "at the final export", "in close"])
 @pytest.mark.parametrize(
     ("ending", "status", "outcome"),

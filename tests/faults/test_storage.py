@@ -48,6 +48,7 @@ def assert_gap(found, run_dir, seconds):
     assert f"{lost} event(s) were lost" in " ".join(cli("report", run_dir).stdout.split())
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_full_for_a_while_loses_nothing(launch, disk):
     job = launch(disk.prefix)
     job(f"start(dir={disk.path!r}, {SHORT_FUSE}); train(10)")
@@ -67,6 +68,7 @@ def test_a_disk_that_is_full_for_a_while_loses_nothing(launch, disk):
     assert "could not be written" in cli("report", "copy/job").stdout
 
 
+@pytest.mark.slow
 def test_a_disk_that_stays_full_is_no_death_and_no_goodput_to_another_host(
     launch, disk, monkeypatch
 ):
@@ -98,6 +100,7 @@ def test_a_disk_that_stays_full_is_no_death_and_no_goodput_to_another_host(
     assert "lost_events" not in report("copy/job")["counters"]
 
 
+@pytest.mark.slow
 def test_a_read_only_directory_is_one_warning_and_recorders_still_work(launch, disk):
     disk.remount("ro")
     job = launch(disk.prefix, env={"HOME": disk.path})
@@ -113,6 +116,7 @@ def test_a_read_only_directory_is_one_warning_and_recorders_still_work(launch, d
     assert found["kept_steps"] == steps and found["counters"]["journal_errors"]
 
 
+@pytest.mark.slow
 def test_a_deleted_directory_is_made_again_and_the_loss_is_counted(launch):
     job = launch()
     job("from recorders.journal.stores import local; local._CHECK_SECONDS = 0.1")
@@ -131,6 +135,7 @@ def test_a_deleted_directory_is_made_again_and_the_loss_is_counted(launch):
     assert watcher.refresh().summary().to_dict() == found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head_start", [0, 0.3])
 def test_a_directory_deleted_just_before_the_end_still_gets_a_count(launch, head_start):
     job = launch()
@@ -185,6 +190,7 @@ def test_a_quota_that_shows_only_at_the_sync_loses_nothing(monkeypatch):
     assert started_steps(RUN) == [0] and len(recorders.summarize(RUN).warnings) == 1
 
 
+@pytest.mark.slow
 def test_a_stalled_directory_holds_up_neither_training_nor_a_reader_nor_the_exit(launch):
     job = launch()
     job(f"start(shutdown_seconds=1, {SHORT_FUSE}); train(10); writable.clear()")
@@ -199,6 +205,7 @@ def test_a_stalled_directory_holds_up_neither_training_nor_a_reader_nor_the_exit
     assert recorders.summarize(RUN).attempts[0].reason == "exit code 7"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["recovers", "exits", "is killed"])
 def test_a_stall_that_outlasts_ring_and_backlog_is_a_gap(launch, end):
     job = launch()
@@ -221,6 +228,7 @@ def test_a_stall_that_outlasts_ring_and_backlog_is_a_gap(launch, end):
     assert_gap(found, RUN, 1)
 
 
+@pytest.mark.slow
 def test_a_mount_that_never_answers_does_not_hold_the_start_or_the_exit(launch, disk):
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("needs /dev/fuse")
@@ -237,6 +245,7 @@ def test_a_mount_that_never_answers_does_not_hold_the_start_or_the_exit(launch, 
     assert started_steps(f"{disk.path}/job") == list(range(100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["missing", "full"])
 def test_without_tmpfs_events_go_through_memory(launch, request, fault):
     disk = request.getfixturevalue("disk") if fault == "full" else None
@@ -253,6 +262,7 @@ def test_without_tmpfs_events_go_through_memory(launch, request, fault):
     assert found["counters"] == {"memory_ring": 1} and "no ring" in found["warnings"][0]
 
 
+@pytest.mark.slow
 def test_a_tmpfs_that_fills_later_does_not_touch_the_ring(launch, disk):
     disk.remount("size=112m")  # The least that allows a ring of this size.
     job = launch(disk.prefix)
@@ -263,6 +273,7 @@ def test_a_tmpfs_that_fills_later_does_not_touch_the_ring(launch, disk):
     assert job.end() == 0 and started_steps(RUN) == list(range(20_000))
 
 
+@pytest.mark.slow
 def test_a_burst_that_overruns_the_ring_is_counted_exactly(launch):
     job = launch()
     job("start(ring_events=64); sys.setswitchinterval(100)")
@@ -281,6 +292,7 @@ def test_a_burst_that_overruns_the_ring_is_counted_exactly(launch):
     assert_gap(found, RUN, 0)
 
 
+@pytest.mark.slow
 def test_a_rank_whose_journal_has_a_gap_is_not_blamed_for_a_hang(launch):
     jobs = [launch(), launch()]
     for rank, job in enumerate(jobs):
@@ -296,6 +308,7 @@ def test_a_rank_whose_journal_has_a_gap_is_not_blamed_for_a_hang(launch):
     assert found["counters"]["lost_events"] and not found["findings"]
 
 
+@pytest.mark.slow
 def test_four_writers_and_a_reader_need_neither_locks_nor_mappings(launch):
     jobs = [launch() for _ in range(4)]
     for rank, job in enumerate(jobs):

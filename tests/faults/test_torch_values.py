@@ -41,6 +41,7 @@ def test_a_loss_is_read_elsewhere_and_its_graph_is_let_go_at_once():
     eventually(lambda: plain() is None)
 
 
+@pytest.mark.slow
 def test_a_tensor_changed_in_place_never_gives_a_later_steps_value():
     start(drain_seconds=0.01)
     total = torch.zeros(())
@@ -52,6 +53,7 @@ def test_a_tensor_changed_in_place_never_gives_a_later_steps_value():
     assert len(read) + summary().counters["dropped_values"] == 2000
 
 
+@pytest.mark.slow
 def test_a_tensor_that_is_being_changed_while_it_is_read_gives_no_value():
     # The first element changes at once, and PyTorch counts that when it has done all the others.
     start(drain_seconds=0.002)

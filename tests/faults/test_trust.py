@@ -17,6 +17,7 @@ RUN = "runs/job"
 NOBODY = 65534
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("umask", [0, 0o022])
 @pytest.mark.parametrize("segments", [False, True])
 def test_the_umask_decides_for_the_group_and_others_never_write(launch, segments, umask):
@@ -66,6 +67,7 @@ FOREIGN = [give_away, lambda path: path.chmod(0o666), make_link, make_pipe]
 KINDS = ["another user's", "writable by all", "a link", "a pipe"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", FOREIGN, ids=KINDS)
 def test_a_ring_that_is_not_ours_alone_is_neither_read_nor_removed(launch, change, monkeypatch):
     job = launch()
@@ -81,6 +83,7 @@ def test_a_ring_that_is_not_ours_alone_is_neither_read_nor_removed(launch, chang
     assert max(started_steps(RUN)) == 2 and rings() == [ring]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", FOREIGN, ids=KINDS)
 @pytest.mark.parametrize("suffix", [".spool", ".stacks"])
 def test_a_file_beside_our_ring_that_is_not_ours_alone_is_not_read(launch, change, suffix):
@@ -94,6 +97,7 @@ def test_a_file_beside_our_ring_that_is_not_ours_alone_is_not_read(launch, chang
     assert not [path for path in Path(RUN).iterdir() if b"Segmentation" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_token_in_the_command_line_or_the_environment_is_stored_nowhere():
     token = "tok-3f9a1c77e2"
     names = ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "OTEL_EXPORTER_OTLP_HEADERS", "SLURM_JWT")

@@ -79,6 +79,7 @@ def bare(data):
     return [{k: v for k, v in strict(text).items() if k in public} for text in data.splitlines()]
 
 
+@pytest.mark.slow
 def test_export_then_import_changes_nothing(real_run):
     original, data = summary(real_run), exported(real_run)
     assert original["findings"] and original["counters"] and original["cost"]
@@ -125,6 +126,7 @@ _ENTRIES = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(st.lists(_ENTRIES, min_size=1, max_size=3))
 def test_any_journals_survive_export_and_import(tmp_path_factory, processes):
@@ -141,6 +143,7 @@ def test_any_journals_survive_export_and_import(tmp_path_factory, processes):
     assert summary(root / "b") == summary(root / "a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_simulated_history_survives_export_and_import(seed):
     scenario = Scenario(steps=1000, between_failures=300, hangs=0.3, stalls=0.002, noise=0.1)
@@ -153,6 +156,7 @@ def test_a_simulated_history_survives_export_and_import(seed):
     assert summary("runs/bare")["seconds"] == pytest.approx(original["seconds"], abs=0.001)
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_bucket(store):  # noqa: F811
     imported(restarted()[:150], f"{store.dir}/job")
     imported(restarted(), f"{store.dir}/job")
@@ -198,6 +202,7 @@ def perfetto(trace):
     return {json.loads(f'"{row["name"]}"'): (row["n"], row["s"]) for row in rows}
 
 
+@pytest.mark.slow
 def test_perfetto_keeps_spans_that_overlap_or_never_end():
     def span(kind, start, end, **fields):
         return [line(start, f"START_{kind}", **fields), line(end, f"END_{kind}", **fields)]
@@ -233,6 +238,7 @@ def test_perfetto_keeps_spans_that_overlap_or_never_end():
     }
 
 
+@pytest.mark.slow
 def test_perfetto_keeps_every_slice_of_a_real_run_and_of_a_tangle(real_run):
     chance = random.Random(1)
     spans = [e.name for e in Event if e.name.endswith(("STEP", "SAVE", "SECTION", "CALL", "ION"))]

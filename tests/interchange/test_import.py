@@ -83,6 +83,7 @@ _SAVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", _SAVED)
 def test_a_file_gives_the_same_journals_however_it_was_saved(way):
     assert importer.convert(_SAVED[way](restarted())) == importer.convert(as_bytes(restarted()))
@@ -146,6 +147,7 @@ def test_events_of_one_instant_are_put_in_the_order_they_happened(seed):
     assert report["counters"] == {}
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(st.data())
 def test_any_lines_give_the_same_journals_in_any_order(data):
@@ -314,6 +316,7 @@ def test_lines_of_several_runs_need_a_choice():
     assert summary()["elapsed_seconds"] == 3
 
 
+@pytest.mark.slow
 def test_many_ranks_from_standard_input_give_findings():
     data = gzip.compress(as_bytes(shuffled(pretraining(8, 240))))
     invoke("import", "-", "--into", "runs/job", input=data)
@@ -354,6 +357,7 @@ _ENTRIES = st.dictionaries(st.sampled_from(_THEIRS), st.integers(0, 9) | _JSON).
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
 @given(
     st.lists(_LINES, max_size=6).map(as_bytes)

@@ -357,6 +357,7 @@ _ODD = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(
     st.sampled_from([case[0] for case in PLACES.values()] + [het("n1", 0), {}]),

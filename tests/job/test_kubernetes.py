@@ -15,6 +15,8 @@ from recorders.config.load import load_config
 from recorders.job.identity import identify
 from tests.support import ROOT, eventually
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples/kubernetes"
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "openssl")
 

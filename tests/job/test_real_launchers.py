@@ -31,6 +31,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_a_plain_script_is_named_after_itself_and_its_command():
     Path("pretrain.py").write_text(WHO)
     for rate in ("1", "1", "2"):
@@ -40,6 +41,7 @@ def test_a_plain_script_is_named_after_itself_and_its_command():
     assert all(run.startswith("pretrain-") for run in runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["static", "c10d"])
 def test_torchrun_without_a_run_id_keeps_one_run_through_a_restart(backend):
     pytest.importorskip("torch")
@@ -61,6 +63,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     assert len({job["run"] for job in found}) == 1
 
 
+@pytest.mark.slow
 def test_jax_gives_the_rank_once_it_is_distributed_and_is_never_started():
     pytest.importorskip("jax")
     Path("train.py").write_text(f"""

@@ -13,6 +13,8 @@ import recorders
 from recorders import Event
 from tests.support import ROOT, eventually
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ROOT / "tools/local-slurm.sh"
 PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "ip")
 

@@ -159,6 +159,7 @@ def test_a_submit_line_with_no_clear_script_gives_no_entrypoint(slurm, line):
     assert describe("slurm://7").roles[0].entrypoint is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_task_that_kept_the_arrays_id_is_not_the_whole_array(slurm, version):
     slurm(
@@ -198,6 +199,7 @@ def test_a_malformed_id_never_reaches_slurm(slurm, job):
     assert not Path("calls").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("squeue", "message"),
     [
@@ -220,6 +222,7 @@ def test_a_missing_slurm_says_where_to_run(monkeypatch):
         describe("slurm://7")
 
 
+@pytest.mark.slow
 def test_a_hanging_slurm_is_given_up_and_ended(slurm):
     slurm("sleep 600 & echo $! > pid; wait")
     with pytest.raises(RecordersError, match="squeue did not answer within 2 s"):
@@ -234,6 +237,7 @@ def test_a_hanging_slurm_is_given_up_and_ended(slurm):
     eventually(ended)
 
 
+@pytest.mark.slow
 def test_the_command_prints_names_as_text(slurm):
     slurm([queued(name="[red]a\x1b[2J")])
     text = cli("describe", "slurm://7").stdout
@@ -355,6 +359,7 @@ def test_hosts_that_were_never_to_report_are_not_expected(slurm):
     assert lookup.expected_hosts(rank(host="another-jobs")) == ()
 
 
+@pytest.mark.slow
 def test_a_report_on_many_runs_waits_for_a_hanging_slurm_once(slurm, monkeypatch):
     monkeypatch.setattr(lookup, "_TIMEOUT_SECONDS", 1)
     slurm("sleep 600", "sleep 600")
@@ -403,6 +408,7 @@ def _damaged_jobs(draw):
     return json.dumps({"jobs": jobs}).encode()
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(_damaged_jobs() | st.binary() | st.just(b'{"jobs":' + b"[" * 100_000))
 def test_any_output_is_read_or_refused(data):

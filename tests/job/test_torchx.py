@@ -30,6 +30,7 @@ def config_of(app, **keys):
     return load_config(None, keys, values.apply(instrument(app).roles[0]).env)
 
 
+@pytest.mark.slow
 def test_two_roles_on_local_cwd_share_the_metadata_and_differ_in_config():
     example = ROOT / "examples/torchx_app/submit.py"
     result = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=300)
@@ -115,6 +116,7 @@ def test_an_unwritable_file_does_not_stop_the_runner(caplog):
     assert len([record for record in caplog.records if record.name == "recorders"]) == 1
 
 
+@pytest.mark.slow
 def test_importing_the_hook_does_not_import_torchx():
     result = python("import sys, trainer_hooks.torchx; print('torchx' in sys.modules)")
     assert result.stdout == "False\n"

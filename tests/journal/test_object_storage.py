@@ -26,6 +26,8 @@ from tests.backends.servers import read_tensorboard
 from tests.backends.updates import Feeder, entry
 from tests.support import cli, eventually, python, report
 
+pytestmark = pytest.mark.slow
+
 JOB = """
 import os, sys, time
 from recorders import Event, measurement

@@ -105,6 +105,7 @@ def test_a_claim_that_is_not_yet_filled_counts(create, shm):
     assert events_in(create()) == 4096
 
 
+@pytest.mark.slow
 def test_dead_runs_make_room_and_keep_their_events(create, shm):
     for run in range(5):
         files = [create(f"run{run}", rank) for rank in range(8)]
@@ -165,6 +166,7 @@ def test_a_spool_stops_at_the_budget_and_starts_again_after_an_upload(shm):
     assert read_spool(path.read_bytes()) == (rest, journal[-10:])
 
 
+@pytest.mark.slow
 def test_a_closed_ring_holds_no_mapping_and_still_takes_writes(create):
     file = create()
     file.release(remove=True)

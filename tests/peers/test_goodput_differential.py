@@ -20,6 +20,7 @@ def both(*processes):
     return ours, {"goodput": goodput, **theirs}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [

@@ -36,6 +36,7 @@ def runs(tmp_path, monkeypatch):
         rollups_of([*events, line(now, "END_JOB")], tmp_path / "runs" / name)
 
 
+@pytest.mark.slow
 def test_the_report_leads_with_the_slowdown_and_gives_effective_goodput():
     text = output("report", "runs/slow")
     assert "effective goodput 80.0% (slow steps cost 2 min 40 s)" in text
@@ -43,21 +44,25 @@ def test_the_report_leads_with_the_slowdown_and_gives_effective_goodput():
     assert "effective" not in output("report", "runs/steady")
 
 
+@pytest.mark.slow
 def test_the_page_has_a_tile_for_effective_goodput():
     output("report", "runs/slow", "--html", "page.html")
     assert "<span>Effective goodput</span><b>80.0%</b>" in Path("page.html").read_text()
 
 
+@pytest.mark.slow
 def test_watch_gives_effective_goodput_and_does_not_fail_for_a_slowdown():
     assert "(effective 80.0%)" in output("watch", "runs/slow", "--once")
 
 
+@pytest.mark.slow
 def test_compare_gives_effective_goodput():
     assert "effective goodput 100.0% 80.0%" in output("compare", "runs/steady", "runs/slow")
     data = json.loads(output("compare", "runs/steady", "runs/slow", "--json"))
     assert data["slow_step_seconds"] == pytest.approx({"a": 0, "b": 160})
 
 
+@pytest.mark.slow
 def test_lists_and_groups_of_runs_give_effective_goodput():
     table = output("report", "runs")
     assert "80.0%" in table and "slow steps" in table
@@ -65,6 +70,7 @@ def test_lists_and_groups_of_runs_give_effective_goodput():
     assert json.loads(text)["groups"][0]["effective_goodput"] == pytest.approx(1280 / 1440)
 
 
+@pytest.mark.slow
 def test_metrics_and_the_log_line_give_effective_goodput(capsys):
     summary = recorders.summarize("runs/slow")
     values = {sample.path: sample.value for sample in metrics.samples(summary, Job("slow"))}

@@ -47,6 +47,7 @@ def test_the_answer_comes_first_and_a_pipe_gets_plain_text():
     assert incident == ["killed", "100", "-", "30.0s", "-", "-", "20.0s", "50.0s"]
 
 
+@pytest.mark.slow
 def test_an_eventful_run_fits_one_screen_and_says_what_it_left_out():
     imported(pretraining(8, 240))
     rows = Text.from_ansi(screen(price_per_hour=40)).plain.splitlines()
@@ -130,6 +131,7 @@ def test_a_long_name_is_cut_to_the_screen_and_the_numbers_are_not():
     assert len(row) <= 80 and "…" in row and row.endswith("70.0%  1 min 10 s")
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_also_in_an_ascii_locale():
     imported(
         [
@@ -145,6 +147,7 @@ def test_users_text_stays_text_also_in_an_ascii_locale():
         assert "[red]\\x1b[2J \\xe9" in result.stdout, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("args", [["report"], ["report", "--json"], ["export"]], ids=str)
 def test_a_closed_pipe_is_no_traceback(args):
     imported(restarted())
@@ -156,6 +159,7 @@ def test_a_closed_pipe_is_no_traceback(args):
     assert result.stderr == b""
 
 
+@pytest.mark.slow
 def test_json_is_the_python_summary_and_loads_no_heavy_library():
     imported(restarted())
     assert summary() == recorders.summarize("runs/job").to_dict()
@@ -170,6 +174,7 @@ def test_json_is_the_python_summary_and_loads_no_heavy_library():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_a_training_process_imports_no_library_that_draws():
     result = python(
         """
@@ -183,6 +188,7 @@ def test_a_training_process_imports_no_library_that_draws():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_a_running_job_is_reported():
     run_dir = measurement.initialize(run="live").run_dir
     measurement.record(Event.START_STEP, 7)

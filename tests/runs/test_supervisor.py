@@ -34,6 +34,7 @@ def exits(run_dir):
     return [e.details for _, e in recorders.read_entries(run_dir) if e.event is Event.EXIT]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status", "outcome", "reason"),
     [
@@ -60,6 +61,7 @@ def test_the_status_is_kept_and_recorded_in_the_run_that_the_child_chose(
     assert expected in exits("elsewhere/own")
 
 
+@pytest.mark.slow
 def test_the_attempt_runs_from_the_true_start_to_the_true_end(monkeypatch):
     monkeypatch.setenv("IMPORTS", "1")
     monkeypatch.setenv("RECORDERS_DRAIN_SECONDS", "100")
@@ -69,6 +71,7 @@ def test_the_attempt_runs_from_the_true_start_to_the_true_end(monkeypatch):
     assert before < attempt.start and attempt.start + 2 < attempt.end < time.time()
 
 
+@pytest.mark.slow
 def test_an_empty_tail_is_not_overwritten():
     ending = "time.sleep(0.5); os.kill(os.getpid(), 9)"
     subprocess.run(command(ending), env={**os.environ, "RECORDERS_DRAIN_SECONDS": "0.2"})
@@ -77,6 +80,7 @@ def test_an_empty_tail_is_not_overwritten():
     assert (summary.attempts[0].reason, summary.warnings) == ("SIGKILL", ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_is_forwarded_and_ends_the_wrapper_too(number):
     # Under nohup the job would inherit an ignored SIGHUP, as it should.
@@ -87,6 +91,7 @@ def test_a_signal_is_forwarded_and_ends_the_wrapper_too(number):
     assert recorders.summarize("elsewhere/own").attempts[0].reason == number.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("typed", [True, False])
 def test_an_interrupt_arrives_once_whether_it_was_typed_or_sent(typed):
     counting = (
@@ -103,6 +108,7 @@ def test_an_interrupt_arrives_once_whether_it_was_typed_or_sent(typed):
     assert wrapper.returncode == 10
 
 
+@pytest.mark.slow
 def test_a_command_that_records_nothing_gets_an_attempt_each_time():
     for code in (3, 0):
         script = f"echo out; echo err >&2; sleep 0.2; exit {code}"
@@ -114,12 +120,14 @@ def test_a_command_that_records_nothing_gets_an_attempt_each_time():
     assert not any(b"secret-token" in path.read_bytes() for path in Path("there/plain").iterdir())
 
 
+@pytest.mark.slow
 def test_a_shells_word_for_a_signal_is_understood():
     Path("job.py").write_text(JOB + "os.kill(os.getpid(), 9)")
     assert cli("run", "--", "sh", "-c", f"{sys.executable} job.py; exit $?").returncode == 137
     assert recorders.summarize("elsewhere/own").attempts[0].reason == "SIGKILL"
 
 
+@pytest.mark.slow
 def test_workers_that_could_not_register_get_no_second_journal():
     script = "import recorders.measurement as m; m.initialize().__enter__()"
     result = cli("run", "--run=r", "env", "-u", "_RECORDERS_REGISTER", sys.executable, "-c", script)
@@ -127,17 +135,20 @@ def test_workers_that_could_not_register_get_no_second_journal():
     assert len(list(Path("runs/r").glob("*.journal"))) == 1
 
 
+@pytest.mark.slow
 def test_a_directory_that_cannot_be_written_does_not_change_the_status():
     Path("file").touch()
     result = cli("run", "--dir=file/runs", "--", "sh", "-c", "exit 5")
     assert result.returncode == 5 and "was not recorded" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_command_does_not_inherit_pythons_signal_settings():
     result = cli("run", "--run=r", "sh", "-c", "yes | head -1")
     assert (result.returncode, result.stdout, result.stderr) == (0, "y\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [

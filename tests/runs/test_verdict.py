@@ -32,6 +32,7 @@ def loop():
     return [rank for number in range(3) for rank in crash("'a'", "KeyError", start=100 * number)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "status", "action", "root_cause", "hosts"),
     [

@@ -116,6 +116,7 @@ def test_malformed_readings_are_skipped(malformed):
     assert timeline_of(entries).readings.latest() == {"b": {"d": 2}}
 
 
+@pytest.mark.slow
 def test_a_reader_gets_the_series_from_rollups_without_a_replay(tmp_path, monkeypatch):
     entries = [Entry(Event.START_JOB, 0)]
     for step in range(10_000):

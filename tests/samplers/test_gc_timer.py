@@ -23,6 +23,7 @@ class SlowGarbage:
         self.when_collected()
 
 
+@pytest.mark.slow
 def test_the_gc_timer_counts_the_time_of_collections_and_no_other(timer):
     SlowGarbage(lambda: time.sleep(0.05))
     before = timer.total_ns()
@@ -33,6 +34,7 @@ def test_the_gc_timer_counts_the_time_of_collections_and_no_other(timer):
     assert 50_000_000 <= timer.total_ns() - before <= elapsed
 
 
+@pytest.mark.slow
 def test_a_collection_that_is_under_way_is_not_counted_yet(timer):
     gc.collect()
     seen = []
@@ -42,6 +44,7 @@ def test_a_collection_that_is_under_way_is_not_counted_yet(timer):
     assert seen == [before]
 
 
+@pytest.mark.slow
 def test_no_python_code_runs_in_a_collection_so_no_signal_is_lost(timer):
     gc.collect()
     others = [callback for callback in gc.callbacks if callback is not timer._callback]

@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from recorders import Event, measurement
 from recorders.testing import CapturingRecorder, RecorderConformance
 
@@ -47,6 +49,7 @@ class TestFaulty(RecorderConformance):
 """
 
 
+@pytest.mark.slow
 def test_the_suite_fails_a_faulty_third_party_recorder_for_its_faults_only():
     Path("test_faulty.py").write_text(FAULTY)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-rf", "test_faulty.py"]

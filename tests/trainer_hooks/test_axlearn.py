@@ -24,6 +24,7 @@ def no_pause(category, seconds):
     pass
 
 
+@pytest.mark.slow
 def test_a_killed_and_resumed_run_has_the_breakdown_that_the_trainer_measured():
     summary = harness.kill_and_resume(axlearn.__file__, die_at=7)
 
@@ -45,6 +46,7 @@ def test_a_killed_and_resumed_run_has_the_breakdown_that_the_trainer_measured():
     assert 3 <= summary.phase_counts["evaluation"] <= 5
 
 
+@pytest.mark.slow
 def test_an_evaluation_is_not_charged_for_the_steps_queued_before_it(bridge):
     step = jax.jit(lambda m: jax.lax.fori_loop(0, 20, lambda _, m: jnp.tanh(m @ m), m).mean())
     matrix = jnp.ones((384, 384))
@@ -111,6 +113,7 @@ def test_an_exception_fails_the_attempt_though_the_end_comes_from_a_finally(brid
     assert (attempt.outcome, attempt.reason) == ("failed", "ZeroDivisionError")
 
 
+@pytest.mark.slow
 def test_an_early_return_with_preparation_left_open_completes(bridge):
     axlearn.launch(bridge, max_step=0)
 
@@ -118,6 +121,7 @@ def test_an_early_return_with_preparation_left_open_completes(bridge):
     harness.assert_close(harness.summary().seconds, "training_preparation")
 
 
+@pytest.mark.slow
 def test_the_newer_blocks_and_other_custom_badput_are_recorded(bridge):
     kinds = axlearn.EventType
     with bridge.record_event(kinds.JOB):

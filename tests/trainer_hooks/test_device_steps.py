@@ -136,6 +136,7 @@ def test_only_the_wait_that_left_the_device_idle_is_data_loading(machine, loadin
     assert machine.events[-1] == (pytest.approx(machine.now, abs=MS), "END_STEP", 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drift", [0.9999, 1.0001])
 def test_drift_between_the_clocks_does_not_add_up(machine, drift):
     machine.drift = drift

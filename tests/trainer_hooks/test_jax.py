@@ -20,6 +20,8 @@ from tests.support import ROOT, eventually
 from tests.trainer_hooks import harness
 from trainer_hooks.jax import MeasurementHook
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("train_jax.py")
 
 

@@ -21,6 +21,8 @@ import keras
 
 from trainer_hooks.keras import MeasurementCallback
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("train_keras.py")
 X = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
 

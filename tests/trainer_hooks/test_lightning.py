@@ -30,12 +30,14 @@ class AtStepThree(lightning.Callback):
             self.action()
 
 
+@pytest.mark.slow
 def test_a_killed_and_resumed_job_has_the_injected_breakdown():
     summary = checks.killed_and_resumed(JOB)
 
     assert set(summary.values) == {"loss", "val_loss"}
 
 
+@pytest.mark.slow
 def test_forked_and_spawned_workers_record_nothing():
     harness.run(JOB, "workers")
 
@@ -43,6 +45,7 @@ def test_forked_and_spawned_workers_record_nothing():
         checks.recorded_once(6, run=method)
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_on_the_run_and_show_the_straggler():
     harness.run(JOB, "ranks", env={"RECORDERS_RUN": ""})
 
@@ -53,6 +56,7 @@ def test_two_ranks_agree_on_the_run_and_show_the_straggler():
     assert checks.straggler(run) == (1, "forward")
 
 
+@pytest.mark.slow
 def test_an_exception_in_a_spawned_rank_is_pinned_on_it():
     harness.run(JOB, "spawned", status=1)
 
@@ -106,6 +110,7 @@ def test_sigterm_ends_the_job_as_terminated():
     ]
 
 
+@pytest.mark.slow
 def test_a_loader_without_a_length_is_timed_too():
     class Stream:
         def __iter__(self):
@@ -186,6 +191,7 @@ def test_bad_configuration_is_refused_before_the_first_step():
     assert job.global_step == 0
 
 
+@pytest.mark.slow
 def test_the_callback_works_under_the_name_pytorch_lightning():
     result = python(
         """

@@ -25,6 +25,7 @@ def script(source):
     return "job.py"
 
 
+@pytest.mark.slow
 def test_a_killed_and_resumed_loop_has_the_injected_breakdown():
     job = script("""
 from pathlib import Path
@@ -109,6 +110,7 @@ def by_exception(items):
             assert 1 / (item - 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda items: items, lambda items: (item for item in items)])
 @pytest.mark.parametrize("leave", [by_break, by_return, by_islice, by_next, by_exception])
 def test_leaving_the_loop_ends_the_step_unless_by_an_exception(leave, wrap):
@@ -133,6 +135,7 @@ def test_values_belong_to_the_latest_step_whatever_they_are_called():
     assert [entry.step for entry in harness.entries() if entry.values] == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status", "outcome"),
     [
@@ -222,6 +225,7 @@ def test_a_copy_opens_nothing_until_it_is_used():
     assert measurement.current().job.run == "job"
 
 
+@pytest.mark.slow
 def test_importing_a_hook_imports_no_framework():
     result = python("""
         import sys

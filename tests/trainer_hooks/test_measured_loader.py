@@ -109,6 +109,7 @@ def test_the_iterator_goes_on_after_a_bad_sample(optimizer, model):
     assert next(iterator) == 3
 
 
+@pytest.mark.slow
 def test_measuring_neither_finalizes_nor_registers_nor_keeps_the_original():
     events = []
 
@@ -132,6 +133,7 @@ def test_measuring_neither_finalizes_nor_registers_nor_keeps_the_original():
     assert events == ["closed"] * 2
 
 
+@pytest.mark.slow
 def test_a_finished_loop_does_not_keep_its_model_alive():
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.Adam(model.parameters())

@@ -26,6 +26,7 @@ def marks(event, run=harness.RUN):
     ]
 
 
+@pytest.mark.slow
 def test_every_kind_of_endpoint_is_marked_and_the_caller_logs_before_it_raises():
     log = harness.run(SCRIPT, "calls").stderr
 
@@ -51,6 +52,7 @@ def test_every_kind_of_endpoint_is_marked_and_the_caller_logs_before_it_raises()
     assert Path("cleaned-0").exists() and Path("cleaned-1").exists()
 
 
+@pytest.mark.slow
 def test_actors_that_the_controller_leaves_running_are_no_crash():
     harness.run(SCRIPT, "left_running")
 
@@ -58,6 +60,7 @@ def test_actors_that_the_controller_leaves_running_are_no_crash():
     assert (harness.summary().outcome, harness.summary().findings) == ("completed", ())
 
 
+@pytest.mark.slow
 def test_an_actor_killed_inside_an_endpoint_is_reported_with_actor_and_endpoint():
     log = harness.run(SCRIPT, "killed").stderr
 
@@ -68,6 +71,7 @@ def test_an_actor_killed_inside_an_endpoint_is_reported_with_actor_and_endpoint(
     assert (finding.actor, finding.endpoint) == ("trainer", "crash")
 
 
+@pytest.mark.slow
 def test_misuse_says_what_to_write():
     result = python("""
         import sys, pytest
@@ -87,6 +91,7 @@ def test_misuse_says_what_to_write():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_the_example_runs():
     harness.run(ROOT / "examples" / "monarch_actors.py")
 

@@ -103,6 +103,7 @@ def test_the_weights_are_identical_and_no_tensor_is_read():
     assert finished().values == {"loss": loss.item()}
 
 
+@pytest.mark.slow
 def test_sections_cover_forward_and_backward():
     loader, optimizer, model = parts(before_forward=lambda: harness.delay("forward", 0.2))
     model.layers[0].weight.register_hook(lambda _: harness.delay("backward", 0.3))
@@ -124,6 +125,7 @@ def test_measuring_anew_each_epoch_records_each_step_once():
     assert checks.counts()["START_SECTION"] == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step_ms", "timed"), [(10, 101 + 6), (60, 200)])
 def test_short_steps_are_sampled_after_the_first_hundred(monkeypatch, step_ms, timed):
     loader, optimizer, model = parts(200)
@@ -173,6 +175,7 @@ def test_sgd_needs_first_step_after_a_resume_and_says_so(caplog, first_step, num
     assert ("Pass first_step=" in caplog.text) == (first_step is None)
 
 
+@pytest.mark.slow
 def test_time_after_a_break_or_between_steps_is_not_productive():
     loader, optimizer, model = parts()
     for index, batch in enumerate(measure(loader, optimizer, model, run="job")):
@@ -221,6 +224,7 @@ def test_everything_can_be_copied_and_a_copy_of_the_model_records_nothing():
     assert checks.counts()["START_SECTION"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hooked", ["compiled", "inner"])
 def test_compilation_is_start_up_and_the_hook_breaks_no_graph(hooked):
     torch.compiler.reset()
@@ -244,6 +248,7 @@ def test_compilation_is_start_up_and_the_hook_breaks_no_graph(hooked):
     checks.recorded_once(150)
 
 
+@pytest.mark.slow
 def test_a_compiled_optimizer_still_ends_steps():
     torch.compiler.reset()
     loader, optimizer, model = parts(kind=torch.optim.SGD)

@@ -71,6 +71,7 @@ def train_to_the_end(loader, optimizer, model):
     return harness.summary()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [torch.optim.SGD, MOMENTUM, torch.optim.Adam])
 @pytest.mark.parametrize("loads_first", [False, True])
 @pytest.mark.parametrize("gives_model", [False, True])

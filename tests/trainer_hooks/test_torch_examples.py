@@ -4,6 +4,7 @@ from tests.support import ROOT
 from tests.trainer_hooks import checks, harness
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "needs", "run", "steps"),
     [

@@ -26,6 +26,7 @@ class AtStepThree(transformers.TrainerCallback):
             self.action()
 
 
+@pytest.mark.slow
 def test_a_killed_and_resumed_job_has_the_injected_breakdown():
     summary = checks.killed_and_resumed(JOB)
 
@@ -33,6 +34,7 @@ def test_a_killed_and_resumed_job_has_the_injected_breakdown():
     assert summary.phase_counts["checkpoint_save"] == 3
 
 
+@pytest.mark.slow
 def test_forked_and_spawned_workers_record_nothing():
     harness.run(JOB, "workers")
 
@@ -40,6 +42,7 @@ def test_forked_and_spawned_workers_record_nothing():
         checks.recorded_once(6, run=method)
 
 
+@pytest.mark.slow
 def test_two_ranks_show_the_straggler():
     harness.run(JOB, "ranks", ranks=2)
 
@@ -49,6 +52,7 @@ def test_two_ranks_show_the_straggler():
     assert checks.straggler() == (1, "forward")
 
 
+@pytest.mark.slow
 def test_the_weights_are_identical_and_no_tensor_is_read():
     results = []
     for callbacks in ([], [MeasurementCallback(run="job")]):
@@ -64,6 +68,7 @@ def test_the_weights_are_identical_and_no_tensor_is_read():
     assert "checkpoint_restore" not in harness.summary().phase_counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("added_later", [False, True])
 def test_an_exception_arrives_unchanged_and_ends_the_job_as_failed(added_later):
     error = RuntimeError("boom")
@@ -85,6 +90,7 @@ def test_an_exception_arrives_unchanged_and_ends_the_job_as_failed(added_later):
     assert "evaluate" not in vars(job)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_on_sigterm_ends_the_job_as_terminated():
     def terminate():
         manager.kill_wait = 0
@@ -104,6 +110,7 @@ def test_a_checkpoint_on_sigterm_ends_the_job_as_terminated():
     assert summary.phase_counts["checkpoint_save"] == 1
 
 
+@pytest.mark.slow
 def test_the_callback_can_be_copied_before_and_during_training():
     callback = MeasurementCallback(run="job")
     copies = []
@@ -122,6 +129,7 @@ def test_the_callback_can_be_copied_before_and_during_training():
     assert checks.counts()["END_STEP"] == 12
 
 
+@pytest.mark.slow
 def test_a_trainer_with_the_callback_can_be_pickled():
     # After a failed run, Accelerate's own global state cannot be pickled.
     pytest.importorskip("accelerate").state.GradientState._reset_state()
@@ -131,6 +139,7 @@ def test_a_trainer_with_the_callback_can_be_pickled():
     checks.recorded_once(6)
 
 
+@pytest.mark.slow
 def test_the_callback_joins_a_running_measurement_and_leaves_it_running():
     with measurement.initialize(run="job") as running:
         trainer([MeasurementCallback()]).train()
@@ -139,6 +148,7 @@ def test_the_callback_joins_a_running_measurement_and_leaves_it_running():
     checks.recorded_once(6)
 
 
+@pytest.mark.slow
 def test_a_removed_callback_records_nothing():
     job = trainer([MeasurementCallback(run="job")])
     job.remove_callback(MeasurementCallback)

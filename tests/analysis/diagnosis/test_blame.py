@@ -8,6 +8,7 @@ from tests.support.rank_histories import LOST, TIMED_OUT, Rank, but, job, live, 
 from tests.support.scripted import EPOCH_SECONDS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [6, 600])
 @pytest.mark.parametrize("where", ["other", "data_loading", "forward", "checkpoint_save"])
 @pytest.mark.parametrize("times_out_too", [False, True])

@@ -152,6 +152,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_loss_that_recovers_or_is_noisy_by_nature_is_no_divergence(name):
     for seed in range(3):
@@ -171,6 +172,7 @@ COLLAPSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COLLAPSES)
 def test_a_collapse_that_is_no_plain_jump_has_the_checkpoint_before_it_began(name):
     for seed in range(3):
@@ -248,6 +250,7 @@ def test_training_losses_are_told_from_other_values_by_name():
     assert [name for name in followed + others if is_followed(name)] == followed
 
 
+@pytest.mark.slow
 def test_a_journal_of_the_first_release_gives_the_same_findings(tmp_path):
     events = [line(0, "START_JOB")]
     now = 0

@@ -34,6 +34,7 @@ def stuck_loader(seconds, **options):
     return ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marks", [True, False])
 @pytest.mark.parametrize("imported", [False, True])
 @pytest.mark.parametrize("skew", [0, -500, 500])
@@ -183,6 +184,7 @@ def test_a_long_first_compile_and_a_long_checkpoint_raise_no_alarm():
     assert not summary([rank.spend("checkpoint_save", 900).end() for rank in ranks]).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marks", [True, False])
 @pytest.mark.parametrize("phase", ["checkpoint_save", "evaluation", "compilation"])
 def test_the_leaders_long_phase_raises_no_alarm_in_the_ranks_that_wait(marks, phase):
@@ -230,6 +232,7 @@ def test_ranks_that_stall_at_start_up_are_waiting_for_the_one_that_never_came():
     assert finding.message.endswith("Not reported yet: rank 3.")
 
 
+@pytest.mark.slow
 def test_senseless_histories_give_sound_findings():
     names = ["data_loading", "checkpoint_save", "forward", "sync"]
     for seed in range(300):

@@ -25,6 +25,7 @@ def test_a_rank_that_costs_5_percent_is_found_and_healthy_jobs_are_left_alone(re
     assert found >= 0.95 * jobs and priced >= 0.95 * found and false <= 0.01 * jobs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 16])
 @pytest.mark.parametrize(
     ("part", "phase", "marks"),
@@ -48,6 +49,7 @@ def test_the_late_steps_their_phase_and_their_cost_are_given(ranks, part, phase,
     assert "late now and then" in finding.message
 
 
+@pytest.mark.slow
 def test_a_host_whose_ranks_pause_together_is_one_finding():
     parts = job(2, 32, 400, tail=0)
     parts[2][8:16, 5::20] += 2

@@ -28,6 +28,7 @@ def finished(ranks, **window):
     return summary([rank.steps(10, 20).end() for rank in ranks], **window)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", [in_sync, in_collective])
 @pytest.mark.parametrize("seconds", [600, 3600])
 def test_a_wait_of_all_ranks_is_one_hang_and_costs_its_whole_length(wait, seconds):

@@ -141,6 +141,7 @@ PLANNED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLANNED)
 def test_a_pace_that_changes_with_the_work_is_no_slowdown(name):
     summary = summarize(PLANNED[name]())

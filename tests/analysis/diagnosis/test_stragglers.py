@@ -10,6 +10,7 @@ from tests.support.rank_simulation import job, random_job, ranks_of, timelines, 
 PARTS = ("data_loading", "forward", "step")
 
 
+@pytest.mark.slow
 def test_a_rank_10_percent_slow_is_found_and_healthy_jobs_are_left_alone(request):
     jobs = 1000 if request.config.getoption("--long") else 100
     found = false = 0
@@ -26,6 +27,7 @@ def test_a_rank_10_percent_slow_is_found_and_healthy_jobs_are_left_alone(request
     assert found >= 0.95 * jobs and false <= 0.01 * jobs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_few_ranks_and_a_short_run_are_enough(ranks):
     for seed in range(25):
@@ -36,6 +38,7 @@ def test_few_ranks_and_a_short_run_are_enough(ranks):
         assert [finding.rank for finding in verdict(*parts)[0]] == [seed % ranks]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 16])
 @pytest.mark.parametrize(
     ("phase", "marks"),
@@ -63,6 +66,7 @@ def test_a_loader_that_is_a_small_part_of_a_noisy_step_is_compared_on_its_own():
     assert (finding.rank, finding.phase) == (5, "data_loading")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "end"), [(0, 150), (400, 500), (900, 1000), (100, 800)])
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_a_slow_stretch_is_found_with_its_steps(ranks, start, end):
@@ -93,6 +97,7 @@ def test_a_leader_that_logs_and_saves_is_no_straggler(ranks):
     assert verdict(*parts) == ([], [])
 
 
+@pytest.mark.slow
 def test_noise_that_drifts_is_no_straggler():
     for seed in range(10):
         rng, parts = np.random.default_rng(seed), job(seed, 16, 500)
@@ -135,6 +140,7 @@ def test_a_rank_that_is_slow_in_two_attempts_has_one_finding():
     assert finding.seconds == pytest.approx(0.2 * 98, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_heat_map_shows_the_slow_rank_and_stretch_within_its_size():
     parts = job(7, 40, 600, tail=0)
     parts[1][21, 300:] += 0.3
@@ -163,6 +169,7 @@ def test_a_rank_twice_as_slow_is_found_in_few_steps(ranks, steps, start, end):
     assert finding.seconds == pytest.approx(end - start, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_noisy_rank_that_is_often_late_is_not_called_slow_throughout():
     false = named = 0
     for seed in range(20):

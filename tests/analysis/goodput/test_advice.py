@@ -26,6 +26,7 @@ def goodput(scenario, save_every, steps=30_000, seed=99):
     return simulate(changed, seed, events=False).goodput
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -48,6 +49,7 @@ def test_following_the_advice_comes_within_a_point_of_the_best_interval(scenario
     assert summary.advice[0].kind == "checkpoint_interval"
 
 
+@pytest.mark.slow
 def test_the_range_holds_the_true_best_interval_and_narrows_with_more_failures():
     young = math.sqrt(2 * JOB.checkpoint_save * JOB.between_failures) - 60
     widths = []
@@ -131,6 +133,7 @@ def test_a_trifle_is_not_worth_a_sentence():
     assert [advice.kind for advice in summary.advice] == ["checkpoint_interval"]
 
 
+@pytest.mark.slow
 def test_all_advice_fits_a_screen_and_is_json():
     for seed, stalls in enumerate((0, 0.01, 0.1)):
         scenario = replace(JOB, steps=1000, stalls=stalls, hangs=0.5, save_every=5 + 60 * seed)

@@ -18,6 +18,7 @@ from tests.support.simulator import History, simulate
 from tests.support.timelines import summarize, timeline
 
 
+@pytest.mark.slow
 def test_a_real_measurement_says_what_its_journal_says():
     for first, last in [(1, 30), (21, 50)]:
         with measurement.initialize(run="real", stall_limits={"step": 0.2}) as live:
@@ -39,6 +40,7 @@ def test_a_real_measurement_says_what_its_journal_says():
     assert [f.id for f in inside.findings] == [f.id for f in outside.findings]
 
 
+@pytest.mark.slow
 def test_rollups_on_disk_replay_and_a_training_process_agree(tmp_path):
     scenario = replace(EVERYTHING, steps=4000, between_failures=5000, world_sizes=(1,))
     history = simulate(scenario, seed=3)
@@ -52,6 +54,7 @@ def test_rollups_on_disk_replay_and_a_training_process_agree(tmp_path):
         assert replace(live, findings=()) == replace(on_disk, findings=())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end_step", [True, False])
 def test_export_then_import_changes_nothing(tmp_path, end_step):
     history = simulate(replace(EVERYTHING, steps=600, end_step=end_step), seed=5)
@@ -61,6 +64,7 @@ def test_export_then_import_changes_nothing(tmp_path, end_step):
     assert report(copy) == report(run_dir)
 
 
+@pytest.mark.slow
 @settings(quick, max_examples=60)
 @given(garbage())
 def test_export_then_import_changes_nothing_for_senseless_events(tmp_path_factory, processes):

@@ -39,6 +39,7 @@ def test_the_work_of_an_export_does_not_grow_with_the_history(kind):
     assert work[1] < 1.3 * work[0]
 
 
+@pytest.mark.slow
 def test_each_stall_is_stored_once_and_a_reader_lists_them_all(tmp_path):
     (process,) = many("stalls", 600)
     live = timeline(process, bounded=True)

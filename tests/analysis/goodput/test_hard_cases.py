@@ -83,6 +83,7 @@ def test_a_hung_process_that_outlives_the_restart_counts_until_then():
     assert spent(summary) == {"productive": 200, "stall": 600, "wasted_progress": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", [1, 8])
 def test_a_rollback_beyond_what_a_training_process_keeps_is_nearly_exact(monkeypatch, stride):
     monkeypatch.setattr(timeline_module, "_KEPT_ROWS", 500)
@@ -136,6 +137,7 @@ def lines_run(action):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["attempts", "attempts in a process", "stalls", "rollbacks"])
 def test_the_work_of_a_summary_grows_in_step_with_the_number_of_incidents(kind):
     work = []
@@ -148,6 +150,7 @@ def test_the_work_of_a_summary_grows_in_step_with_the_number_of_incidents(kind):
     assert work[1] < 10 * work[0]
 
 
+@pytest.mark.slow
 def test_the_journal_grows_in_step_with_the_rollbacks():
     sizes = [sum(map(len, journal_bytes(*many("rollbacks", n)[0]))) for n in (1000, 4000)]
     assert sizes[1] < 5 * sizes[0]

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
@@ -128,12 +129,14 @@ def assert_windows_add_up(timelines, cuts):
         assert sum(len(part.incidents) for part in parts) == len(whole.incidents)
 
 
+@pytest.mark.slow
 @quick
 @given(garbage(), st.randoms(use_true_random=True))
 def test_categories_are_never_negative_and_add_up_in_any_window(processes, dice):
     assert_windows_add_up([timeline(p) for p in processes], borders(processes, dice, 3))
 
 
+@pytest.mark.slow
 @quick
 @given(garbage(), st.randoms(use_true_random=True), st.booleans())
 def test_windows_add_up_while_the_job_runs(processes, dice, direct):
@@ -144,6 +147,7 @@ def test_windows_add_up_while_the_job_runs(processes, dice, direct):
     assert_windows_add_up(timelines, borders(processes, dice, 2))
 
 
+@pytest.mark.slow
 @quick
 @given(garbage(), st.randoms(use_true_random=True))
 def test_windows_add_up_where_a_training_process_has_forgotten_the_detail(
@@ -155,6 +159,7 @@ def test_windows_add_up_where_a_training_process_has_forgotten_the_detail(
     assert_windows_add_up(timelines, borders(processes, dice, 4))
 
 
+@pytest.mark.slow
 @quick
 @given(garbage())
 def test_incidents_never_overlap_and_hold_no_productive_time(processes):
@@ -168,6 +173,7 @@ def test_incidents_never_overlap_and_hold_no_productive_time(processes):
         assert abs(paid - summary.seconds[category]) < 1e-6
 
 
+@pytest.mark.slow
 @quick
 @given(garbage(), st.randoms(use_true_random=True))
 @example(mess(5_124_654_614_244_139_630_329_856, [42]), random.Random(0))  # A gap in a first step.
@@ -191,6 +197,7 @@ def test_chunks_rollups_and_order_of_reading_change_nothing(processes, dice):
         assert replace(found, findings=()) == replace(expected, findings=())
 
 
+@pytest.mark.slow
 @quick
 @given(garbage(), st.randoms(use_true_random=True))
 def test_losing_any_records_still_leaves_windows_that_add_up(processes, dice):
@@ -205,6 +212,7 @@ def test_losing_any_records_still_leaves_windows_that_add_up(processes, dice):
     assert_windows_add_up(timelines, borders(processes, dice, 3))
 
 
+@pytest.mark.slow
 @quick
 @given(st.lists(st.tuples(*[st.integers(-(2**61), 2**61)] * 2, st.integers(0, 2**30)), max_size=40))
 def test_any_numbers_in_a_record_are_survived(numbers):

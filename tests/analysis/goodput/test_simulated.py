@@ -66,6 +66,7 @@ def assert_true(summary, history, scenario):
         assert parts_of(incident) == pytest.approx([part / 1e9 for part in parts], abs=slack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end_step", [True, False], ids=["END_STEP", "no END_STEP"])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_every_category_and_incident_is_the_true_one(name, end_step):
@@ -75,6 +76,7 @@ def test_every_category_and_incident_is_the_true_one(name, end_step):
         assert_true(summarize(*history.processes), history, scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rollouts_every", [0, 25])
 def test_without_noise_or_skew_the_ledger_is_right_to_the_nanosecond(rollouts_every):
     exact = replace(EVERYTHING, noise=0, skew=0, rollouts_every=rollouts_every)
@@ -84,6 +86,7 @@ def test_without_noise_or_skew_the_ledger_is_right_to_the_nanosecond(rollouts_ev
         assert {name: amount for name, amount in found.items() if amount} == +history.nanoseconds
 
 
+@pytest.mark.slow
 def test_the_scenarios_hold_what_they_are_meant_to():
     histories = [simulate(EVERYTHING, seed) for seed in range(10)]
     true_incidents = [true for history in histories for true in history.incidents]

@@ -163,6 +163,7 @@ def test_a_first_failure_of_the_metadata_server_is_not_final(log_in, google, emu
     assert place(emulator) == ("p", "us-east5-b", "NVIDIA-H200", "big")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("final", [True, False])
 def test_a_hanging_metadata_server_gives_a_fallback_that_stays(
     log_in, google, emulator, clock, caplog, final

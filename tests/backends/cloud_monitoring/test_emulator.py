@@ -47,6 +47,7 @@ def write(client, clock):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("earlier", "bad", "cause"),
     [

@@ -113,6 +113,7 @@ def test_a_service_that_was_never_there_does_not_hold_up_the_exit(clock):
     assert clock.slept == 0
 
 
+@pytest.mark.slow
 def test_a_hanging_family_leaves_time_for_the_others(recorder, emulator):
     emulator.hang(only="compute.googleapis.com/workload/")
     deadline = time.monotonic() + 3

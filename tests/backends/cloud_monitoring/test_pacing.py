@@ -88,6 +88,7 @@ def test_a_flapping_heartbeat_stays_near_the_clock(lives, emulator, clock):
     assert offsets(emulator.series(BEAT)[0], clock.now)[-1] <= 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(
     ("hosts", "fresh_disk"), [(["n1"], False), (["n1"], True), (["n1", "n2", "n3"], False)]
@@ -136,6 +137,7 @@ def test_points_return_to_the_clock_after_quick_restarts(lives, emulator, clock)
     assert {offsets(series, clock.now)[-1] for series in emulator.series()} == {0}
 
 
+@pytest.mark.slow
 def test_only_a_crash_loop_that_has_used_every_time_ahead_waits(lives, emulator, clock):
     job = lives(custom=False)
     for life in range(50):

@@ -69,6 +69,7 @@ def beats(emulator, rank=0):
     return [p.value for s in emulator.series(BEAT, process_id=str(rank)) for p in s.points]
 
 
+@pytest.mark.slow
 def test_two_ranks_killed_and_restarted_again_and_again_are_never_refused(start, emulator):
     for life, killed in enumerate([True, False, False, True, False]):
         before = [len(beats(emulator, rank)) for rank in (0, 1)]
@@ -91,6 +92,7 @@ def test_two_ranks_killed_and_restarted_again_and_again_are_never_refused(start,
     assert emulator.latest("max_productive_steps") == 25
 
 
+@pytest.mark.slow
 def test_a_job_that_ends_before_the_sdk_has_loaded_delivers_its_totals(start, emulator):
     assert finish(start()) == ""
     assert emulator.latest("max_productive_steps") == 5
@@ -99,6 +101,7 @@ def test_a_job_that_ends_before_the_sdk_has_loaded_delivers_its_totals(start, em
     assert emulator.refusals == []
 
 
+@pytest.mark.slow
 def test_the_heartbeat_is_false_while_a_step_is_stalled(start, emulator):
     process = start(interval_seconds=600, stall_limits={"step": 1, "other": 600})
     eventually(lambda: beats(emulator))
@@ -111,6 +114,7 @@ def test_the_heartbeat_is_false_while_a_step_is_stalled(start, emulator):
     assert emulator.latest("badput_time", badput_source="CUSTOM_BADPUT_EVENTS.STALL") > 0.9
 
 
+@pytest.mark.slow
 def test_a_missing_permission_is_logged_with_its_fix_and_training_goes_on(start, emulator):
     emulator.fail("PERMISSION_DENIED", "Permission monitoring.timeSeries.create denied")
     process = start()
@@ -121,6 +125,7 @@ def test_a_missing_permission_is_logged_with_its_fix_and_training_goes_on(start,
     assert recorders.summarize("runs/job").last_step == 5
 
 
+@pytest.mark.slow
 def test_a_hanging_service_does_not_keep_the_process(start, emulator):
     emulator.hang()
     process = start(shutdown_seconds=1)
@@ -129,6 +134,7 @@ def test_a_hanging_service_does_not_keep_the_process(start, emulator):
     assert emulator.requests < 3 and not emulator.series()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True], ids=["watch alone", "a family each"])
 def test_a_watcher_reports_the_leaders_death_and_is_never_refused(start, emulator, shared):
     keys = {"spec": {"custom": False}} if shared else {"recorder_type": None, "recorder_spec": {}}

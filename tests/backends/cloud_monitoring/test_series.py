@@ -36,6 +36,7 @@ def by(label, found):
     return {series.labels[label]: series.value for series in found}
 
 
+@pytest.mark.slow
 class TestConformance(RecorderConformance):
     recorder_type = "gcp:gcp"
 
