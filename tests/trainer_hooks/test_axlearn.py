@@ -62,6 +62,7 @@ def test_an_evaluation_is_not_charged_for_the_steps_queued_before_it(bridge):
 
 
 def test_the_job_is_dated_from_the_flags_but_starts_only_with_the_trainer(bridge):
+    jax.devices()  # Starting the backend would be one more accelerator_init.
     time.sleep(0.3)
     assert measurement.current() is None
     axlearn.launch(bridge, pause=no_pause)
