@@ -1,6 +1,7 @@
 """Keeps every test away from the cloud and from the machine's own launcher and settings."""
 
 import os
+import signal
 import sys
 
 import pytest
@@ -36,9 +37,14 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     # pytest-xdist sets a width for its workers, and a report would wrap to it.
     monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setenv("RECORDERS_RING_DIR", str(tmp_path_factory.mktemp("rings")))
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield
     if measurement := sys.modules.get("recorders.measurement"):
         measurement.shutdown()
+    # TorchX's runner, for one, leaves its handlers behind for the next test.
+    for number, handler in handlers.items():
+        if handler is not None and signal.getsignal(number) is not handler:
+            signal.signal(number, handler)
 
 
 def _refuse_skip(report, config):
