@@ -4,6 +4,9 @@ Without the GIL nothing keeps a thread from changing its stack while it is read,
 then follow a stale pointer. So the reader is a child process that shares the job's memory, as the
 child of `posix_spawn` does. If it crashes or blocks, it ends alone. It sends no SIGCHLD, and
 `os.wait` does not see it.
+
+Python 3.10's reader also writes: it changes the reference count of each frame's code, which races
+with a running thread. There the child gets a copy of the memory, as the child of `fork` does.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ import contextlib
 import ctypes
 import faulthandler
 import signal
+import sys
 
 from recorders.capture.native_calls import Call, CallList, NativeMemory, signal_handler
 
@@ -26,6 +30,8 @@ _CLONE_VM = 0x100
 _CLONE_VFORK = 0x4000
 _WCLONE = 0x80000000
 _WNOTHREAD = 0x20000000
+#: Sharing is preferred, since a copy of a large job's page tables takes time and memory.
+_MEMORY_FLAG = _CLONE_VM if sys.version_info >= (3, 11) else 0
 
 
 def _unused_signal() -> int:
@@ -70,7 +76,7 @@ class StackWriter:
 
 
 class Dump:
-    """One dump, which begins with a heading and sets a flag."""
+    """One dump, which begins with a heading and sets a flag that `shared_byte` made."""
 
     def __init__(
         self, memory: NativeMemory, writer: StackWriter, heading: bytes, flag: ctypes.c_ubyte
@@ -106,7 +112,7 @@ class Dump:
         ]
         self._child_calls.load(child_calls, then=0, unblocked=[signal.SIGALRM])
         start = self._memory.address_of("setcontext")
-        flags = _CLONE_VM | _CLONE_VFORK
+        flags = _MEMORY_FLAG | _CLONE_VFORK
         return [
             ("clone", start, self._start_stack_top, flags, self._child_calls.start),
             ("waitpid", -1, 0, _WCLONE | _WNOTHREAD),

@@ -93,6 +93,8 @@ class GilTimer(BackgroundThread):
         self._memory = NativeMemory()
         self._countdowns: list[_Countdown] = []
         try:
+            #: A dump sets it to 1.
+            self._dumped = self._memory.shared_byte()
             for number in (1, 2):
                 self._countdowns.append(_Countdown(self._memory, number))
         except OSError:
@@ -100,9 +102,8 @@ class GilTimer(BackgroundThread):
             raise
         self._current = self._countdowns[0]
         self._home = self._memory.new_contexts(1)[0]
-        #: The C calls write the number of the running countdown, and 1 after a dump.
+        #: The C calls write the number of the running countdown.
         self._running = self._memory.new(ctypes.c_ubyte)
-        self._dumped = self._memory.new(ctypes.c_ubyte)
         self._stopping = self._memory.new(ctypes.c_size_t)
         #: They copy `errno` and `revents` here, which are 0 after waits that ran their full time.
         self._wait_error = self._memory.new(ctypes.c_size_t)

@@ -7,6 +7,7 @@ prepares a call together with the one that follows it, so a whole list can run a
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ _CONTEXT_BYTES = {"x86_64": 2048, "aarch64": 5120}
 #: Where its signal mask is.
 _MASK_OFFSETS = {"x86_64": 296, "aarch64": 40}
 _SIGACTION_WORDS = 32
+_MAP_FAILED = -1
 #: What turns on shadow stacks in `GLIBC_TUNABLES`. `makecontext` would then leak one each time.
 _SHADOW_STACK_TUNABLES = ("shstk", "aarch64_gcs")
 #: Room for a call, and for a signal handler that interrupts it.
@@ -72,7 +74,9 @@ class NativeMemory:
         self.libc = ctypes.PyDLL(None)
         self.libc.calloc.restype = ctypes.c_void_p
         self.libc.calloc.argtypes = (ctypes.c_size_t, ctypes.c_size_t)
+        self.libc.mmap.restype = ctypes.c_ssize_t
         self._blocks: list[int] = []
+        self._shared_pages: list[int] = []
 
     def allocate(self, size: int) -> int:
         """Returns the address of that many zero bytes."""
@@ -85,6 +89,16 @@ class NativeMemory:
     def new(self, kind: Any) -> Any:
         """Returns a zeroed value of a `ctypes` type."""
         return kind.from_address(self.allocate(ctypes.sizeof(kind)))
+
+    def shared_byte(self) -> ctypes.c_ubyte:
+        """Returns a zero byte that a child can set even if the rest of its memory is a copy."""
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS
+        address = self.libc.mmap(None, ctypes.c_size_t(1), protection, flags, -1, ctypes.c_long(0))
+        if address == _MAP_FAILED:
+            raise OSError("no shared page could be mapped")
+        self._shared_pages.append(address)
+        return ctypes.c_ubyte.from_address(address)
 
     def new_contexts(self, count: int) -> range:
         """Returns the addresses of that many `ucontext_t`."""
@@ -105,6 +119,8 @@ class NativeMemory:
     def free(self) -> None:
         while self._blocks:
             self.libc.free(ctypes.c_void_p(self._blocks.pop()))
+        while self._shared_pages:
+            self.libc.munmap(ctypes.c_void_p(self._shared_pages.pop()), ctypes.c_size_t(1))
 
 
 class CallList:

@@ -59,6 +59,29 @@ def test_dumps_of_a_thread_that_runs_python_leave_the_job_running():
     """)
 
 
+def test_a_dump_changes_no_reference_count_in_the_job():
+    # The dump fills the pipe, and is ended in the middle of a frame.
+    assert_ends_quietly("""
+        import fcntl, termios
+        timer = start()
+        reader, writer = os.pipe()
+        room = fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+        gil_dump._TIMEOUT_SECONDS = 1
+        source = "def recurse(depth): recurse(depth - 1) if depth else native()"
+        exec(compile(source, "long" * 100, "exec"))
+        before = sys.getrefcount(recurse.__code__)
+        timer.write_to(writer)
+        time.sleep(0.2)
+        written = ctypes.c_int()
+        while written.value < room - 1000:
+            recurse(room // 100)
+            fcntl.ioctl(reader, termios.FIONREAD, written)
+        measurement.shutdown()
+        timer.join()
+        assert sys.getrefcount(recurse.__code__) == before
+    """)
+
+
 def test_a_dump_sends_the_job_no_signal_and_leaves_it_no_child():
     assert_ends_quietly("""
         timer = start()
