@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from recorders import Event, Job
-from recorders._encoding import NAME_SHIFT, NO_STEP, RECORD, Batch
+from recorders._encoding import NAME_SHIFT, NO_STEP, NOTED, RECORD, THREAD_SHIFT, Batch
 from recorders.analysis.timeline.header import Header
 from recorders.config.schema import Config
 from recorders.journal import file_names, format
@@ -18,6 +18,10 @@ from recorders.journal.writer import FrameWriter
 SECOND = 10**9
 RESTARTS, REDONE, DOWNTIME = 10, 500, 120
 _SYNC = 1 << NAME_SHIFT
+#: The drain thread writes it.
+_HEARTBEAT = Event.HEARTBEAT.value | 1 << THREAD_SHIFT
+#: A reading is stored only when it has changed, which in a quiet process is about this often.
+_READING_SECONDS = 60
 _Record = tuple[int, int, int]
 
 
@@ -44,21 +48,46 @@ def peer_log(steps: int) -> Iterator[tuple[float, dict[str, Any]]]:
     yield now / 1e9 + 1, {"job_end_time": now / 1e9 + 1}
 
 
-def _frames(seconds: Iterable[list[_Record]]) -> bytes:
-    writer, frames, first = FrameWriter(Header("", Job(""))), [], 0
-    for records in seconds:
-        records.append((records[-1][0], NO_STEP, Event.HEARTBEAT.value))
+def _readings(second: int) -> dict[str, Any]:
+    """Returns what the `host` sampler stores of a quiet process."""
+    values = {"gc_ratio": second % 7 / 100, "cpu_wait_ratio": second % 11 / 100}
+    return {"readings": {"": {**values, "process_memory_bytes": 2**32 + second}}, "seconds": 10.0}
+
+
+def frames_of(seconds: Iterable[list[_Record]], *, is_leader: bool) -> bytes:
+    """Returns what follows the header in the journal of a process that recorded those seconds."""
+    writer = FrameWriter(Header("", Job("", leader=is_leader)))
+    frames = []
+    first = 0
+    for second, records in enumerate(seconds):
+        mono_ns, _, tag = records[-1]
+        notes = {}
+        if second % _READING_SECONDS == 1:
+            notes[second] = _readings(second)
+            records.append((mono_ns, second, _HEARTBEAT | NOTED))
+        records.append((mono_ns, NO_STEP, _HEARTBEAT))
         data = b"".join(RECORD.pack(*record) for record in records)
-        frames.append(writer.add(Batch(first, data, {} if first else {1: "sync"})))
+        frames.append(writer.add(Batch(first, data, {} if first else {1: "sync"}, notes)))
         first += len(records)
-    return b"".join(frames)
+    # A process that is killed writes no last rollup.
+    return b"".join(frames) + (writer.rollup() if tag == Event.END_JOB.value else b"")
 
 
-def _write(run_dir: Path, job: Job, start: int, frames: bytes) -> None:
-    header = Header(file_names.new_id(0), job, start, window_seconds=Config.window_seconds)
+def write(run_dir: Path, job: Job, start: int, frames: bytes) -> None:
+    """Writes the journal of a process on another host."""
+    header = Header(
+        id=file_names.new_id(0),
+        job=job,
+        start_ns=start,
+        clock=f"736f8540-3229-41f8-bfa2-be0b32f22eb2/4026531834/{job.host}",
+        window_seconds=Config.window_seconds,
+        silence_seconds=32.0,
+        birth=f"4026531836/{1285703 + job.rank}",
+        ring_dir=Config.ring_dir,
+        flush_seconds=1.0,
+    )
     run_dir.mkdir(parents=True, exist_ok=True)
-    path = run_dir / f"{file_names.stem_of(header)}.journal"
-    path.write_bytes(format.encode_header(header) + frames)
+    (run_dir / file_names.journal_name(header)).write_bytes(format.encode_header(header) + frames)
 
 
 def long_run(run_dir: Path, steps: int) -> None:
@@ -67,7 +96,7 @@ def long_run(run_dir: Path, steps: int) -> None:
         seconds += [[(now, step, Event.START_STEP.value)] for now, step in begun]
         if begun[-1][1] == steps - 1:
             seconds.append([(begun[-1][0] + SECOND, NO_STEP, Event.END_JOB.value)])
-        _write(run_dir, Job(run_dir.name), start, _frames(seconds))
+        write(run_dir, Job(run_dir.name), start, frames_of(seconds, is_leader=True))
 
 
 def rank_seconds(start: int, steps: int, seed: int, slowdown: float) -> Iterator[list[_Record]]:
@@ -92,8 +121,23 @@ def rank_seconds(start: int, steps: int, seed: int, slowdown: float) -> Iterator
 def wide_run(run_dir: Path, ranks: int, steps: int, slow_rank: int) -> None:
     """To save time in writing, the healthy ranks share sixteen series of noise."""
     start = (int(time.time()) - steps - 86400) * SECOND
-    healthy = [_frames(rank_seconds(start, steps, seed, 1.0)) for seed in range(16)]
-    slow = _frames(rank_seconds(start, steps, 16, 1.15))
+
+    def frames(seed: int, slowdown: float = 1.0, *, is_leader: bool = False) -> bytes:
+        return frames_of(rank_seconds(start, steps, seed, slowdown), is_leader=is_leader)
+
+    healthy = [frames(seed) for seed in range(min(16, ranks))]
+    own = {0: frames(0, is_leader=True), slow_rank: frames(16, 1.15)}
     for rank in range(ranks):
-        job = Job(run_dir.name, rank, ranks, rank % 8, leader=not rank, host=f"n{rank // 8}")
-        _write(run_dir, job, start, slow if rank == slow_rank else healthy[rank % 16])
+        job = Job(
+            run=run_dir.name,
+            rank=rank,
+            world_size=ranks,
+            local_rank=rank % 8,
+            replica=rank // 8,
+            leader=not rank,
+            host=f"n{rank // 8}",
+            pid=4000 + rank % 8,
+            launchers=("torchrun",),
+            variables={"TORCHELASTIC_RUN_ID": run_dir.name, "TORCHELASTIC_RESTART_COUNT": "0"},
+        )
+        write(run_dir, job, start, own.get(rank, healthy[rank % 16]))

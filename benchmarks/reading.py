@@ -8,23 +8,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import histories, peers
-from benchmarks.harness import Row, Usage, isolated, memory_mb, python
+from benchmarks import histories, shared
+from benchmarks.harness import Row, Usage, isolated
 
 MILLION = 1_000_000
 RANKS, RANK_STEPS, SLOW_RANK = 1024, 10_000, 77
-
-
-def calculator(steps: int) -> list[float]:
-    """The peer's seconds, peak memory and goodput. Imports and making its log are not counted."""
-    peers.goodput_of(lambda: histories.peer_log(20_000))
-    started = time.perf_counter()
-    for _ in histories.peer_log(steps):
-        pass
-    making = time.perf_counter() - started
-    started = time.perf_counter()
-    goodput = peers.goodput_of(lambda: histories.peer_log(steps))
-    return [time.perf_counter() - started - making, memory_mb("VmHWM"), goodput]
 
 
 def refreshes(run_dir: str) -> list[float]:
@@ -44,8 +32,9 @@ def refreshes(run_dir: str) -> list[float]:
 
 def _report(run_dir: Path, tries: int = 3) -> Usage:
     """The whole command, from starting Python."""
-    command = ("import recorders.__main__", "report", run_dir, "--json")
-    return sorted((python(*command) for _ in range(tries)), key=lambda u: u.seconds)[tries // 2]
+    return sorted((shared.report(run_dir) for _ in range(tries)), key=lambda u: u.seconds)[
+        tries // 2
+    ]
 
 
 def _growth(measure: str, small: Usage, large: Usage) -> Row:
@@ -62,7 +51,7 @@ def run() -> Iterator[Row]:
     long, longer, wide, narrow = (Path(name) for name in ("long", "longer", "wide", "narrow"))
     histories.long_run(long, MILLION)
     ours = _report(long, 5)
-    seconds, peak, goodput = isolated(calculator, MILLION)
+    seconds, peak, goodput = shared.peer_result()
     summary = json.loads(ours.output)
     assert summary["disruptions"] == histories.RESTARTS and abs(summary["goodput"] - goodput) < 0.01
     yield Row("GoodputCalculator, a million steps", f"{seconds:.1f} s, {peak:.0f} MB")
