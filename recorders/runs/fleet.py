@@ -10,6 +10,7 @@ from typing import Any
 
 from recorders._text import duration
 from recorders.analysis.fleet.facts import AttemptFacts, HostUse, Loss, RunFacts, WeekUse
+from recorders.analysis.fleet.periods import merge_periods
 from recorders.analysis.metadata import flatten, value_text
 from recorders.analysis.timeline.readings import gpus_in
 from recorders.job.slurm.lookup import queue_period
@@ -51,7 +52,7 @@ class Period:
 
     def included_parts(self, start: float, end: float) -> Iterator[tuple[float, float]]:
         """Yields the parts of an interval that are not excluded."""
-        for first, last in (*_merged(self.exclude), (end, end)):
+        for first, last in (*merge_periods(self.exclude), (end, end)):
             if start < min(first, end):
                 yield start, min(first, end)
             start = max(start, last)
@@ -231,18 +232,8 @@ def _host_uses(run: Run, period: Period, start: float, end: float) -> Iterator[H
                 if gpus := gpus_in(timeline.state.status):
                     gpus_by_host[timeline.job.host].append((first, gpus))
     for host, periods in sorted(periods_by_host.items()):
-        for first, last in _merged(periods):
+        for first, last in merge_periods(periods):
             used = (gpus for since, gpus in gpus_by_host[host] if first <= since <= last)
             uuids = tuple(sorted(set().union(*used)))
             for since, until in period.included_parts(first, last):
                 yield HostUse(host=host, start=since, end=until, gpus=uuids)
-
-
-def _merged(periods: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    merged: list[tuple[float, float]] = []
-    for start, end in sorted(periods):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        else:
-            merged.append((start, end))
-    return merged

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recorders.analysis.fleet.facts import Loss, RunFacts
+from recorders.analysis.fleet.periods import merge_periods
 
 _HOUR_SECONDS = 3600
 _DAY_SECONDS = 24 * _HOUR_SECONDS
@@ -145,11 +146,7 @@ def _reasons_in_period(histories: Mapping[str, _History], now: float, days: int)
 
 def _hours(periods: Iterable[tuple[float, float]], since: float) -> float:
     """Returns the hours after `since` that any period covers. Jobs may share a host."""
-    seconds = 0.0
-    covered_until = since
-    for start, end in sorted(periods):
-        seconds += max(0.0, end - max(start, covered_until))
-        covered_until = max(covered_until, end)
+    seconds = sum(max(0.0, end - max(start, since)) for start, end in merge_periods(periods))
     return seconds / _HOUR_SECONDS
 
 
