@@ -26,6 +26,8 @@ def main() -> int:
         # Everyone is timed with bytecode cached, as after `pip install`.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+        # Every report is a first one, unless a benchmark gives it a cache that can be written.
+        os.environ["RECORDERS_CACHE_DIR"] = os.devnull
         os.chdir(scratch)
         for group in groups:
             for row in importlib.import_module(f"benchmarks.{group}").run():

@@ -23,6 +23,8 @@ os.environ.update(
 )
 for _name in [name for name in os.environ if name.startswith("RECORDERS_")]:
     del os.environ[_name]
+# What runs outside a test, such as a module's fixture, has a cache that can hold nothing.
+os.environ["RECORDERS_CACHE_DIR"] = os.devnull
 
 
 def pytest_addoption(parser):
@@ -32,11 +34,12 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, tmp_path_factory, monkeypatch):
-    """Runs each test in its own directory, with its own rings, and ends its measurement."""
+    """Gives each test its own directory, rings and cache, and ends its measurement."""
     monkeypatch.chdir(tmp_path)
     # pytest-xdist sets a width for its workers, and a report would wrap to it.
     monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setenv("RECORDERS_RING_DIR", str(tmp_path_factory.mktemp("rings")))
+    monkeypatch.setenv("RECORDERS_CACHE_DIR", f"{os.environ['RECORDERS_RING_DIR']}-cache")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield
     if measurement := sys.modules.get("recorders.measurement"):

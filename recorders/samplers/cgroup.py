@@ -97,6 +97,18 @@ class Cgroups:
                 return stat.get("nr_throttled", 0), stat["nr_periods"]
         return None
 
+    def cpu_quota(self) -> float | None:
+        """Returns how many CPUs' time the tightest quota allows, or None if there is no quota."""
+        quotas = []
+        for directory in self._cpu:
+            words = read_text(f"{directory}/cpu.max").split() or [
+                read_text(f"{directory}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+            ]
+            # No quota is `max` in version 2, and -1 in version 1.
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                quotas.append(int(words[0]) / int(words[1]))
+        return min(quotas, default=None)
+
     def _directories(self, controller: str) -> list[str]:
         """Returns the process's group and those above it. The controller "" is version 2's."""
         group = self._group(controller)

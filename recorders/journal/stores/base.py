@@ -35,6 +35,9 @@ class Store(Protocol):
     def files(self, prefix: str = "") -> dict[str, int]:
         """Returns the files' sizes by name, or nothing if the directory does not exist."""
 
+    def versions(self) -> dict[str, str]:
+        """Returns, by name, a text for each stored file that changes whenever the file does."""
+
     def read(self, name: str, offset: int, size: int) -> bytes:
         """Returns up to `size` bytes, and fewer only at the end of the file."""
 

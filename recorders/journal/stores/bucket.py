@@ -19,6 +19,8 @@ from recorders.journal.stores.base import Store
 #: By scheme: the extra, and the module that it installs.
 _SCHEMES = {"gs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs")}
 _SYNONYMS = {"gcs": "gs", "s3a": "s3"}
+#: What a listing says of an object's content, in Cloud Storage and in S3.
+_VERSION_KEYS = ("size", "generation", "md5Hash", "ETag")
 
 
 class _Inline(concurrent.futures.ThreadPoolExecutor):
@@ -128,6 +130,13 @@ class Bucket:
     def files(self, prefix: str = "") -> dict[str, int]:
         listed = self._list(prefix).items()
         return {name: int(item["size"]) for name, item in listed if item["type"] == "file"}
+
+    def versions(self) -> dict[str, str]:
+        return {
+            name: " ".join(str(item.get(key)) for key in _VERSION_KEYS)
+            for name, item in self._list("").items()
+            if item["type"] == "file"
+        }
 
     def children(self) -> list[Store]:
         names = sorted(name for name, item in self._list("").items() if item["type"] != "file")

@@ -39,6 +39,16 @@ class Directory:
                     sizes[entry.name] = entry.stat().st_size
         return sizes
 
+    def versions(self) -> dict[str, str]:
+        versions = {}
+        for entry in self._entries():
+            with contextlib.suppress(FileNotFoundError):
+                if entry.is_file():
+                    stat = entry.stat()
+                    # A copy can keep the size and the modification time, but not the change time.
+                    versions[entry.name] = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+        return versions
+
     def read(self, name: str, offset: int, size: int) -> bytes:
         with open(self._join(name), "rb") as file:
             file.seek(offset)

@@ -47,6 +47,9 @@ class SegmentedStore:
     def delete(self, name: str) -> None:
         self._store.delete(name)
 
+    def versions(self) -> dict[str, str]:
+        return self._store.versions()
+
     def children(self) -> list[Store]:
         return [SegmentedStore(child) for child in self._store.children()]
 
