@@ -66,6 +66,12 @@ def _no_hook_fails(caplog):
     assert not [r.getMessage() for r in caplog.get_records("call") if r.name == "recorders"]
 
 
+def expect_only(caplog, text):
+    """Takes the library's log lines so far, each of which must hold that text."""
+    assert all(text in r.getMessage() for r in caplog.records if r.name == "recorders")
+    caplog.clear()
+
+
 @pytest.mark.parametrize("reads_loss", [False, True])
 @pytest.mark.parametrize("loading", [0.02, 0.1])
 def test_steps_sections_and_data_wait_match_the_device(reads_loss, loading):
@@ -129,7 +135,7 @@ def test_work_that_is_queued_before_a_phase_belongs_to_the_steps(monkeypatch, ha
     assert not summary.warnings
 
 
-def test_a_loader_that_hangs_behind_a_busy_device_is_named():
+def test_a_loader_that_hangs_behind_a_busy_device_is_named(caplog):
     model, optimizer, x = parts()
 
     def batches():
@@ -143,6 +149,7 @@ def test_a_loader_that_hangs_behind_a_busy_device_is_named():
 
     stalls = [entry for entry in harness.entries() if entry.event.name == "STALL"]
     assert [stall.details["phase"] for stall in stalls] == ["data_loading"]
+    expect_only(caplog, "has stalled")
 
 
 def test_fsdp2_on_nccl_has_all_sections(tmp_path):
@@ -190,7 +197,7 @@ def test_the_hook_s_cost_on_short_steps_is_printed(reads_loss):
     assert hooked < 1.03 * plain
 
 
-def test_nothing_synchronises_and_the_weights_are_identical():
+def test_nothing_synchronises_and_the_weights_are_identical(caplog):
     plain, optimizer, x = parts()
     for _ in range(STEPS):
         step(plain, optimizer, x)
@@ -207,6 +214,8 @@ def test_nothing_synchronises_and_the_weights_are_identical():
         time.sleep(0.03)
 
     assert finished().values["loss"] == loss.item()
+    # The mode holds for every thread, so it may refuse a read on the library's own.
+    expect_only(caplog, "were dropped")
     assert tiny_torch.same_weights(plain, model)
     assert statistics.median(host) < 0.2 * device_seconds(lambda: step(model, optimizer, x))
 
