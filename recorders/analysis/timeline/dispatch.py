@@ -11,7 +11,15 @@ from recorders._encoding import NO_STEP, RECORD, Batch
 from recorders.analysis.timeline import losses, readings, standstills
 from recorders.analysis.timeline.rollup import AMOUNT, Note, Part
 from recorders.analysis.timeline.span_tracker import MAX_DEPTH, SpanTracker
-from recorders.analysis.timeline.state import SAVE, CapacityChange, Span, SpanStats, Standstill
+from recorders.analysis.timeline.state import (
+    SAVE,
+    AttemptState,
+    CapacityChange,
+    Span,
+    SpanStats,
+    Standstill,
+)
+from recorders.analysis.timeline.steady_steps import Columns, Cycle, find_series, interleaved
 from recorders.events import Event
 from recorders.summary import CUSTOM
 
@@ -30,6 +38,7 @@ _WORK_SETTINGS = frozenset(
         *("context_length", "window_size", "image_size", "resolution", "trainable_parameters"),
     )
 )
+_KEPT_FOR_STEPS = _WORK_SETTINGS.union(AMOUNTS)
 #: The details of `Event.CAPACITY`.
 CAPACITY_KEYS = (
     "accelerators",
@@ -45,6 +54,7 @@ _STOP_SIGNALS = frozenset(("SIGTERM", "SIGINT", "SIGHUP"))
 _MAX_AMOUNT = 1e30
 _MAX_OPEN_CALLS = 1024
 _MAX_ROUTES = 16384
+_MAX_CYCLES = 64
 _MAX_WARNINGS = 20
 _WARNING_BYTES = 1000
 
@@ -64,6 +74,8 @@ class RecordDispatcher:
         self.reading_notes: list[Note] = []
         #: By tag: the handler, and the label and thread to give it.
         self._routes: dict[int, tuple[_Handler, Any, int]] = {}
+        #: By the tags of a cycle of steady steps.
+        self._cycles: dict[tuple[int, ...], Cycle] = {}
         self._details: Mapping[int, Mapping[str, Any]] = {}
         #: By code. Phases and the events with details are not here.
         self._handlers: dict[int, _Handler] = {
@@ -89,24 +101,73 @@ class RecordDispatcher:
     def feed(self, batch: Batch) -> None:
         """Read the records of the batch that have not been read yet."""
         state = self.state
-        routes = self._routes
         if batch.names:
             state.names.update(batch.names)
-            routes.clear()
+            self._routes.clear()
+            self._cycles.clear()
         self._details = batch.notes
         data = batch.since(state.next)
         if data and batch.first > state.next:
             self.tracker.gap(RECORD.unpack_from(data)[0], batch.first - state.next, None, 0)
         if data:
             state.next = batch.first + len(batch)
-        for mono_ns, arg, tag in RECORD.iter_unpack(data):
+        done = 0
+        waiting = find_series(data)[::-1]
+        while waiting:
+            series = waiting.pop()
+            self._feed_each(data[done * RECORD.size : (series.start + 1) * RECORD.size])
+            done = series.start + 1
+            if self._feed_series(Columns(data, series)):
+                done = series.end + 1
+            else:
+                waiting += reversed(series.pieces())
+        self._feed_each(data[done * RECORD.size :])
+        for mono_ns, thread, step, name, value in batch.late:
+            self._value(mono_ns, _encoding.float_bits(value), name, thread, deferred_step=step)
+
+    def _feed_each(self, records: bytes) -> None:
+        routes = self._routes
+        for mono_ns, arg, tag in RECORD.iter_unpack(records):
             try:
                 handler, label, thread = routes[tag]
             except KeyError:
                 handler, label, thread = self._route(tag)
             handler(mono_ns, arg, label, thread)
-        for mono_ns, thread, step, name, value in batch.late:
-            self._value(mono_ns, _encoding.float_bits(value), name, thread, deferred_step=step)
+
+    def _feed_series(self, columns: Columns) -> bool:
+        """Read the rest of a series whose first record has been read, or return False."""
+        state = self.state
+        first_step = state.step
+        if not self.tracker.may_add_steady_steps(columns.cycles, columns.end_ns):
+            return False
+        cycle = self._plain_cycle(columns)
+        if not cycle or not columns.is_regular(first_step, state.last, cycle.longest_ns):
+            return False
+        for name, places in cycle.value_places.items():
+            self._keep_latest(name, *columns.last_record(places[-1]))
+            if losses.is_followed(name) and (track := self._loss_track(name, state.attempts[-1])):
+                steps = range(first_step, first_step + columns.cycles)
+                losses.follow_many(
+                    track,
+                    values=list(interleaved([columns.floats(place) for place in places])),
+                    times_ns=list(interleaved([columns.times(place) for place in places])),
+                    steps=list(interleaved([steps] * len(places))),
+                    saved_steps=state.attempts[-1].saved_steps,
+                )
+        cycle.add_times(columns)
+        return True
+
+    def _plain_cycle(self, columns: Columns) -> Cycle | None:
+        tags = columns.common_tags()
+        if tags is None:
+            return None
+        if tags not in self._cycles:
+            if len(self._cycles) >= _MAX_CYCLES:
+                self._cycles.clear()
+            self._cycles[tags] = Cycle(self.tracker, tags, [self._route(tag)[1] for tag in tags])
+        cycle = self._cycles[tags]
+        is_plain = cycle.is_plain and _KEPT_FOR_STEPS.isdisjoint(cycle.value_places)
+        return cycle if is_plain else None
 
     def _route(self, tag: int) -> tuple[_Handler, Any, int]:
         code = tag & _encoding.CODE_MASK
@@ -216,9 +277,7 @@ class RecordDispatcher:
     def _value(
         self, mono_ns: int, bits: int, name: str, thread: int, deferred_step: int | None = None
     ) -> None:
-        values = self.state.values
-        if name not in values or values[name][0] <= mono_ns:
-            values[name] = (mono_ns, bits)
+        self._keep_latest(name, mono_ns, bits)
         if name not in AMOUNTS:
             if losses.is_followed(name):
                 self._loss(mono_ns, _encoding.bits_float(bits), name, deferred_step)
@@ -240,6 +299,11 @@ class RecordDispatcher:
         attempt.amount_repeats[name] = (step, repeats)
         self._keep_for_step(name, amount, deferred_step)
 
+    def _keep_latest(self, name: str, mono_ns: int, bits: int) -> None:
+        values = self.state.values
+        if name not in values or values[name][0] <= mono_ns:
+            values[name] = (mono_ns, bits)
+
     def _keep_for_step(self, name: str, amount: float, deferred_step: int | None) -> None:
         part = self.amount_parts.get(AMOUNT + name)
         if part is None:
@@ -252,15 +316,17 @@ class RecordDispatcher:
         state = self.state
         # A deferred value can arrive after the next attempt has begun.
         attempt = next((a for a in reversed(state.attempts) if a.start.time <= mono_ns), None)
-        if attempt is None or not attempt.stretches:
-            return
-        track = attempt.loss_tracks.get(name)
-        if track is None:
-            if len(attempt.loss_tracks) >= losses.MAX_TRACKS:
-                return
-            track = attempt.loss_tracks[name] = losses.LossTrack()
-        step = state.step if deferred_step is None else deferred_step
-        losses.follow(track, value, mono_ns, step, attempt.saved_steps)
+        if attempt and (track := self._loss_track(name, attempt)):
+            step = state.step if deferred_step is None else deferred_step
+            losses.follow(track, value, mono_ns, step, attempt.saved_steps)
+
+    def _loss_track(self, name: str, attempt: AttemptState) -> losses.LossTrack | None:
+        tracks = attempt.loss_tracks
+        if not attempt.stretches:
+            return None
+        if name not in tracks and len(tracks) < losses.MAX_TRACKS:
+            tracks[name] = losses.LossTrack()
+        return tracks.get(name)
 
     def _step_of_amount(self, deferred_step: int | None) -> int:
         """Return a number that the amounts of one step share, or `NO_STEP` if it is not known."""

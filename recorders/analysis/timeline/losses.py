@@ -7,8 +7,8 @@ logged value, so its usual path is short. Rollups store these classes by their f
 from __future__ import annotations
 
 import functools
-import itertools
 import math
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -163,6 +163,33 @@ def follow(
         track.non_finite = departure
 
 
+def follow_many(
+    track: LossTrack,
+    *,
+    values: list[float],
+    times_ns: Sequence[int],
+    steps: Sequence[int],
+    saved_steps: Sequence[int],
+) -> None:
+    """Do what `follow` does for each value, filling a block at once while all is well."""
+    are_ordinary = sum(map(abs, values)) < _MAX_LOSS
+    done = 0
+    while done < len(values):
+        follow(track, values[done], times_ns[done], steps[done], saved_steps)
+        done += 1
+        if not are_ordinary or not track.block or track.jump:
+            continue
+        room = (_BLOCK_VALUES if track.levels else _FIRST_BLOCK_VALUES) - len(track.block)
+        rest = values[done : done + room]
+        if rest and (track.limit is None or max(rest) <= track.limit):
+            done += len(rest)
+            track.block += rest
+            track.finite = rest[-1]
+            track.step = steps[done - 1]
+            if len(rest) == room:
+                _finish_block(track, times_ns[done - 1])
+
+
 def name_step(track: LossTrack, mono_ns: int, step: int) -> None:
     """Give its step to the value that was logged at that time. Values precede their event."""
     for departure in (track.jump, track.non_finite, track.block_start):
@@ -194,13 +221,14 @@ def _departure(track: LossTrack, mono_ns: int, step: int, saved_steps: Sequence[
 
 def _finish_block(track: LossTrack, mono_ns: int) -> None:
     block = track.block
-    level = _median(block)
-    changes = sorted(abs(later - earlier) for earlier, later in itertools.pairwise(block))
+    ordered = sorted(block)
+    level = ordered[len(ordered) // 2]
+    changes = sorted(map(abs, map(operator.sub, block[1:], block)))
     # For normal noise, three quarters of the changes are below 1.63 standard deviations.
     noise = changes[len(changes) * 3 // 4] / 1.63
     _follow_rise(track, level, mono_ns)
     track.block = []
-    track.is_signed = track.is_signed or min(block) < 0
+    track.is_signed = track.is_signed or ordered[0] < 0
     track.levels = [*track.levels, level][-_KEPT_BLOCKS:]
     track.noises = [*track.noises, noise][-_KEPT_BLOCKS:]
     if track.first_level is None:

@@ -34,11 +34,18 @@ class _Stopping(SpanTracker):
             self.advance(mono_ns)
         super().end_step(mono_ns, step, label, thread)
 
+    def may_add_steady_steps(self, count: int, until_ns: int) -> bool:
+        return until_ns <= self.until and super().may_add_steady_steps(count, until_ns)
+
 
 class _StoppingAtStep(SpanTracker):
     """Stops once `steps_wanted` have finished, with `state.last` at that instant."""
 
     steps_wanted = 0
+
+    def may_add_steady_steps(self, count: int, until_ns: int) -> bool:
+        is_before = self.rows() + count < self.steps_wanted
+        return is_before and super().may_add_steady_steps(count, until_ns)
 
     def _finish_step(self, mono_ns: int) -> None:
         super()._finish_step(mono_ns)

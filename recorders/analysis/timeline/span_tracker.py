@@ -30,7 +30,8 @@ from recorders.summary.categories import CUSTOM, ELASTIC_SCALE_UP, ELASTIC_WAIT
 MAX_DEPTH = 64
 #: The phases that are part of the cost of a rollback, besides the restore.
 RETRY_PHASES = REINIT_PHASES | {ELASTIC_WAIT, ELASTIC_SCALE_UP}
-_NOTABLE_PHASES = RETRY_PHASES | {SAVE, RESTORE}
+#: The phases whose ends change more than their own totals.
+NOTABLE_PHASES = RETRY_PHASES | {SAVE, RESTORE}
 #: A shorter save is a loop asking its checkpointer whether one is due.
 _SHORTEST_SAVE_NS = 10**6
 #: A loss that is read late may belong before a few of the latest checkpoints.
@@ -252,6 +253,20 @@ class SpanTracker(SpanView):
         self.state.reset_expected = True
         self.state.irregular = True
 
+    def may_add_steady_steps(self, count: int, until_ns: int) -> bool:
+        """Return whether the step that has just started is like any other. See `steady_steps`."""
+        return not (self.state.irregular or self._in_first_step or self._step.own)
+
+    def add_steady_steps(self, self_ns: list[int], unlabelled_ns: int, until_ns: int) -> None:
+        """Finish the open step and those after it, up to the start of another at `until_ns`."""
+        state = self.state
+        self.steps.owns += self_ns
+        self._other.own += unlabelled_ns
+        state.last = until_ns
+        state.stepping = False
+        state.step += len(self_ns) - 1
+        self.start_step(until_ns, state.step + 1, None, state.thread)
+
     def _finish_step(self, mono_ns: int) -> None:
         span = self._step
         if span.own > span.label.floor or self._in_first_step:
@@ -406,7 +421,7 @@ class SpanTracker(SpanView):
         label = span.label
         if span.own > label.floor:
             self._consider(self._candidate(span, span.own, mono_ns, is_open=False))
-        if label.name in _NOTABLE_PHASES:
+        if label.name in NOTABLE_PHASES:
             self._note_phase(span)
         label.owns.append(span.own)
         label.rows.append(len(self.steps.owns))
