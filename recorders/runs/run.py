@@ -36,7 +36,7 @@ class Run:
     def __init__(self, location: Location | Store, *, earlier_runs: int = 0) -> None:
         """With `earlier_runs`, goes back that many among the runs that used this name."""
         self.store = open_store(location) if isinstance(location, str | os.PathLike) else location
-        self._earlier_runs = earlier_runs
+        self.earlier_runs = earlier_runs
         self._reader = Processes(self.store)
         #: Every process that has a journal here, those of earlier runs too.
         self.processes: list[Process] = []
@@ -64,10 +64,7 @@ class Run:
     def leader(self) -> Job:
         """The latest process of the rank that owns goodput. Raises JournalError if none."""
         if not self.processes:
-            raise JournalError(
-                f"There is no journal in {self.store.location}. Give the run's directory, DIR/RUN, "
-                "which is runs/<run name> unless the job set `dir`."
-            )
+            raise no_journal_error(self.store)
         return leader_of([process.timeline for process in self.processes])
 
     @property
@@ -75,7 +72,7 @@ class Run:
         """Every rank's attempts, by role and rank."""
         if self._ranks is None:
             timelines = [process.timeline for process in self.processes]
-            self._ranks = build_rank_ledgers(timelines, self.leader, self._earlier_runs)
+            self._ranks = build_rank_ledgers(timelines, self.leader, self.earlier_runs)
         return self._ranks
 
     @property
@@ -133,6 +130,14 @@ class Run:
             job = process.timeline.job
             for entry in process.entries():
                 yield job, entry
+
+
+def no_journal_error(store: Store) -> JournalError:
+    """Return the error for a directory that is not a run's."""
+    return JournalError(
+        f"There is no journal in {store.location}. Give the run's directory, DIR/RUN, "
+        "which is runs/<run name> unless the job set `dir`."
+    )
 
 
 def _nanoseconds(name: str, moment: Moment) -> int | None:
