@@ -43,7 +43,7 @@ def _whole_steps(steps: range) -> None:
         with phase("data_loading"):
             pass
         record(START_STEP, step)
-        record(end, step)
+        record(end, step, loss=1 / (step + 1))
 
 
 def _values(steps: range) -> None:

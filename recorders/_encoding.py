@@ -130,13 +130,14 @@ class Names:
     def __init__(self, announce: Callable[[int, str], None], full: Callable[[str], None]) -> None:
         self._announce = announce
         self._full = full
-        self._numbers: dict[str, dict[str, int]] = {kind: {} for kind in NAME_CAPS}
+        #: By kind and name.
+        self.numbers: dict[str, dict[str, int]] = {kind: {} for kind in NAME_CAPS}
         self._counter = itertools.count(1)
         self._overflow = 0
 
     def number(self, kind: str, name: str) -> int:
         """Returns the name's number; beyond the cap, that of `OVERFLOW_NAME`, or 0 for a value."""
-        known = self._numbers[kind]
+        known = self.numbers[kind]
         if number := known.get(name):
             return number
         if len(known) < NAME_CAPS[kind]:

@@ -14,14 +14,14 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from recorders._threads import BackgroundThread
-from recorders.capture import hot_path, ring_writer
+from recorders.capture import ring_writer
 from recorders.capture.blocks import call, phase, section
 from recorders.capture.exceptions import record_failure, record_signal
 from recorders.capture.exit_hooks import ExitHooks
-from recorders.capture.hot_path import SpanObserver, record
+from recorders.capture.hot_path import record, record_at
 from recorders.capture.live_summary import blank_summary
 from recorders.capture.pipeline import Pipeline
-from recorders.capture.ring_writer import record_at, record_progress
+from recorders.capture.ring_writer import SpanObserver, record_progress
 from recorders.config.load import load_config
 from recorders.config.schema import Config
 from recorders.events import Event
@@ -99,7 +99,6 @@ class Measurement:
     def observer(self, observer: SpanObserver | None) -> None:
         if self._pipeline and _current is self:
             self._pipeline.writer.observer = observer
-            hot_path.observe(observer)
 
     def summary(self) -> Summary:
         """Returns the state so far. In the leader it covers the earlier attempts too."""

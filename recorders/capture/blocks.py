@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable
 from time import monotonic_ns
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from recorders._encoding import call_name, clip
 from recorders.capture import exceptions, hot_path, ring_writer
@@ -20,6 +20,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _CUSTOM = (Event.START_CUSTOM_BADPUT_EVENT, Event.END_CUSTOM_BADPUT_EVENT)
 _CACHED_BLOCKS = 1024
 _call_ids = itertools.count(1)
+_phases: dict[str, Block] = {}
+_sections: dict[str, Block] = {}
 
 
 class Block(contextlib.AbstractContextManager[None]):
@@ -46,11 +48,13 @@ class Block(contextlib.AbstractContextManager[None]):
 
 
 class _Span(hot_path.Marker, Block):
-    __slots__ = ("_shown",)
-
     def __init__(self, events: tuple[Event, Event], name: str | None, shown: str) -> None:
         super().__init__(events, name)
         self._shown = shown
+        self._is_section = events[0] is Event.START_SECTION
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return section if self._is_section else phase, (self._shown,)
 
     def raised(self, exception: BaseException) -> None:
         if not isinstance(exception, exceptions.CONTROL_FLOW):
@@ -64,16 +68,24 @@ def _text(name: object) -> str:
         return "unnamed"
 
 
-@functools.lru_cache(_CACHED_BLOCKS)
-def _phase(name: str) -> Block:
+def _new_phase(name: str) -> Block:
     if events := PHASES.get(name.lower()):
         return _Span(events, None, name.lower())
     return _Span(_CUSTOM, name, name)
 
 
-@functools.lru_cache(_CACHED_BLOCKS)
-def _section(name: str) -> Block:
+def _new_section(name: str) -> Block:
     return _Span((Event.START_SECTION, Event.END_SECTION), name, name)
+
+
+def _cached(cache: dict[str, Block], create: Callable[[str], Block], given: object) -> Block:
+    name = given if type(given) is str else _text(given)
+    block = cache.get(name)
+    if block is None:
+        if len(cache) >= _CACHED_BLOCKS:
+            cache.clear()
+        block = cache[name] = create(name)
+    return block
 
 
 def phase(name: str) -> Block:
@@ -82,7 +94,7 @@ def phase(name: str) -> Block:
     Args:
         name: A built-in phase, such as `data_loading`. Any other name makes a custom phase.
     """
-    return _phase(name if type(name) is str else _text(name))
+    return _cached(_phases, _new_phase, name)
 
 
 def section(name: str) -> Block:
@@ -91,7 +103,11 @@ def section(name: str) -> Block:
     Args:
         name: Any name. `sync` means waiting for other ranks.
     """
-    return _section(name if type(name) is str else _text(name))
+    return _cached(_sections, _new_section, name)
+
+
+if not TYPE_CHECKING:
+    phase, section = hot_path.speed_up_blocks(_phases, phase, _sections, section)
 
 
 class _Call(Block):
@@ -118,7 +134,7 @@ class _Call(Block):
             ):
                 exceptions.call_failed(exception, self._actor, self._endpoint)
         except Exception:
-            hot_path.count("bad_events")
+            ring_writer.count("bad_events")
         self._write(Event.END_CALL, self._open.pop() if self._open else 0)
 
     def _write(self, event: Event, number: int) -> None:

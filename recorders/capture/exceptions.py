@@ -9,7 +9,7 @@ from typing import Any
 
 from recorders._encoding import clip
 from recorders._text import printable
-from recorders.capture import exception_details, hot_path, ring_writer
+from recorders.capture import exception_details, ring_writer
 from recorders.capture.collectives_thread import record_failed_collective
 from recorders.capture.exception_details import origin
 from recorders.capture.ring_writer import RingWriter
@@ -55,7 +55,7 @@ def record_uncaught(exception: BaseException) -> None:
             if origin(exception).get("recorded") != writer.id:
                 _write_ending(writer, exception)
             return
-    hot_path.count("bad_events")
+    ring_writer.count("bad_events")
 
 
 def _write_ending(writer: RingWriter, exception: BaseException) -> None:
@@ -108,7 +108,7 @@ def record_signal(number: int) -> None:
             writer.announce_ending(failed=True)
             writer.note(Event.EXIT, {"signal": signal.Signals(number).name})
         except Exception:
-            hot_path.count("bad_events")
+            ring_writer.count("bad_events")
 
 
 def call_failed(exception: Exception, actor: str, endpoint: str) -> None:

@@ -1,12 +1,12 @@
 """The one way into the ring. Nothing that the training thread calls here raises, locks or does I/O.
 
-A plain event takes the fast path in `hot_path`. This module encodes everything else: values, names
-and details.
+The C writer encodes the common calls itself, from the tables that a `RingWriter` keeps for it. This
+module encodes any call: values, new names and details.
 """
 
 from __future__ import annotations
 
-import enum
+import functools
 import itertools
 import math
 import operator
@@ -16,16 +16,15 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from recorders import _encoding
 from recorders._encoding import NAME_KINDS, NAME_SHIFT, NO_STEP, THREAD_SHIFT, Names
 from recorders._threads import THREAD_PREFIX
 from recorders.capture import hot_path
-from recorders.capture.hot_path import Cursor, SpanObserver
 from recorders.capture.tensor_reader import TensorReader, number_or_none
 from recorders.events import PHASES, Event
-from recorders.journal.ring import SLOT, Ring
+from recorders.journal.ring import FILLING, Ring
 
 #: Events whose keywords become their details.
 _STATEMENTS = frozenset({Event.WARNING, Event.CAPACITY})
@@ -42,8 +41,14 @@ _OBSERVED = frozenset(
     for event in Event
     if event.span_kind in ("phase", "section") and event not in PHASES["data_loading"]
 )
-#: Events whose tags are never cached, so that they never take the fast path.
-_UNCACHED = frozenset({*_JOB_EVENTS, *_OBSERVED, *NAME_KINDS, Event.HEARTBEAT})
+#: Events that need no more than their code, their name and their values.
+_FAST = frozenset(Event) - {
+    *_INTERNAL,
+    *_STATEMENTS,
+    *_JOB_EVENTS,
+    Event.HEARTBEAT,
+    Event.SECTION_TIME,
+}
 _SECTION_TIME = Event.SECTION_TIME.value
 _MAX_WAITING_DETAILS = 256
 _MAX_VALUES = 512
@@ -67,29 +72,10 @@ def attach(writer: RingWriter | None) -> None:
     hot_path.attach(writer)
 
 
-def record_at(
-    monotonic_ns: int | None = None,
-    event: Event | enum.Enum | str | None = None,
-    step: Any = None,
-    /,
-    *,
-    on_thread: int | None = None,
-    **values: Any,
-) -> None:
-    """Records an event that happened earlier. It is otherwise like `record`.
-
-    Args:
-        monotonic_ns: A `time.monotonic_ns()`. An event cannot go before the training thread's
-            previous step or phase event, and is then counted from there.
-        event: As for `record`.
-        step: As for `record`.
-        on_thread: A `threading.get_ident()`, to record the event for another thread.
-        **values: As for `record`.
-    """
+def count(name: str) -> None:
+    """Adds one to a counter of the running measurement."""
     if writer := _current:
-        if monotonic_ns is None:
-            monotonic_ns = values.pop("monotonic_ns", None)
-        writer.record(monotonic_ns, event, step, values, on_thread)
+        writer.counts[name] += 1
 
 
 def record_progress() -> None:
@@ -99,6 +85,36 @@ def record_progress() -> None:
     """
     if writer := _current:
         writer.progress_mono_ns = monotonic_ns()
+
+
+class SpanObserver(Protocol):
+    """Lets a trainer hook see the phases and sections that the user records. It must not raise."""
+
+    def span_event(self, event: Event, name: str | None, is_block: bool) -> bool | None:
+        """Is called on the recording thread, before a phase's or a section's event is written.
+
+        It is not called for `record_at`, nor for `record` with an event of `data_loading`.
+
+        Args:
+            event: The start or the end.
+            name: The name of a custom phase or of a section.
+            is_block: True for `phase` and `section`, and False for `record`.
+
+        Returns:
+            True if the observer will write the event itself, with `record_at`.
+        """
+
+    def attempt_ending(self, failed: bool) -> None:
+        """Is called before a failure or the job's end is written, possibly several times."""
+
+
+class FastEvent(NamedTuple):
+    """What the C writer must know of an event. It reads these fields by their position."""
+
+    code: int
+    is_observed: bool
+    #: The numbers of the names that it has had, if it takes a name.
+    name_numbers: dict[str, int] | None
 
 
 @dataclass(slots=True)
@@ -118,10 +134,10 @@ class RingWriter:
     """Turns events into records, for any thread."""
 
     def __init__(self, ring: Ring, wake: Callable[[Any], object]) -> None:
-        """`wake` wakes the drain thread. It must be a C function that never blocks."""
+        """`wake` wakes the drain thread. It must never block."""
         self.ring = ring
         self.wake = wake
-        self.cursor = Cursor(ring, wake)
+        self.cursor = hot_path.Cursor(ring, functools.partial(_wake_if_filling, ring, wake))
         #: Unlike `id()`, never that of an earlier writer.
         self.id = monotonic_ns()
         self.counts: Counter[str] = Counter()
@@ -133,10 +149,14 @@ class RingWriter:
         #: Is called before `START_JOB` or `END_JOB` is written.
         self.on_job_event: Callable[[Event], object] = _ignore
         self._names = Names(self._announce_name, self._count_dropped_name)
+        #: The hot path's tables. The C writer keeps pointers into them, so they may only grow.
+        self.value_numbers = self._names.numbers["value"]
+        self.fast_events = {event: self._fast_event(event) for event in _FAST}
+        self.plain_codes = {event: event.value for event in _FAST - _OBSERVED}
+        self.thread_tags: dict[int, int] = {}
         self._pending: dict[int, PendingDetails] = {}
         self._details_numbers = itertools.count(1)
         self._is_job_open = False
-        self._thread_tags: dict[int, int] = {}
         self._thread_numbers = itertools.count()
         self._warnings: set[str] = set()
         self._capacity: dict[str, float] = {}
@@ -148,32 +168,36 @@ class RingWriter:
 
     # Tags.
 
-    def tag(self, event: Event, name: str | None, key: object = None) -> int:
-        """Returns the event's tag on this thread, and caches it under `key` for the fast path."""
-        dropped_before = self.counts["dropped_names"]
-        tag = event.value | self._thread_tag()
+    def tag(self, event: Event, name: str | None, ident: int | None = None) -> int:
+        """Returns the event's tag on a thread, by default this one."""
+        tag: int = event._value_ | self.thread_tag(ident)
         if name is not None:
             tag |= self._names.number(NAME_KINDS[event], name) << NAME_SHIFT
-        if key is not None and dropped_before == self.counts["dropped_names"]:
-            vars(self.cursor.local).setdefault("tags", {})[key] = tag
-            if key is Event.START_STEP:
-                hot_path.expect_steps_here(self, tag)
         return tag
 
     def thread_ident(self, number: int) -> int | None:
         """Returns the `threading.get_ident()` of the thread that has this number in records."""
-        tags = self._thread_tags.copy()
+        tags = self.thread_tags.copy()
         return next((ident for ident in tags if tags[ident] == number << THREAD_SHIFT), None)
 
-    def _thread_tag(self, ident: int | None = None) -> int:
+    def thread_tag(self, ident: int | None = None) -> int:
+        """Returns the part of a tag that stands for a `threading.get_ident()`, or this thread."""
         if ident is None:
             ident = threading.get_ident()
-        if ident not in self._thread_tags:
+        if ident not in self.thread_tags:
             number = next(self._thread_numbers)
             if number >= _encoding.THREAD_MASK:
                 return _encoding.THREAD_MASK << THREAD_SHIFT
-            self._thread_tags.setdefault(ident, number << THREAD_SHIFT)
-        return self._thread_tags[ident]
+            self.thread_tags.setdefault(ident, number << THREAD_SHIFT)
+        return self.thread_tags[ident]
+
+    def _fast_event(self, event: Event) -> FastEvent:
+        kind = NAME_KINDS.get(event)
+        return FastEvent(
+            code=event.value,
+            is_observed=event in _OBSERVED,
+            name_numbers=self._names.numbers[kind] if kind else None,
+        )
 
     def _announce_name(self, number: int, name: str) -> None:
         self.ring.put_name(number, name)
@@ -256,10 +280,6 @@ class RingWriter:
 
     # Events from the public functions.
 
-    def record_now(self, event: Any, step: Any, values: dict[str, Any]) -> None:
-        """Does the work of `measurement.record` off its fast path."""
-        self.record(monotonic_ns(), event, step, values, None, True)
-
     def record(
         self,
         mono_ns: Any,
@@ -271,15 +291,17 @@ class RingWriter:
     ) -> None:
         """Writes an event as the user gave it, and counts it in `bad_events` if that fails."""
         try:
+            if mono_ns is None:
+                mono_ns = values.pop("monotonic_ns")
             if given is None:
                 given = values.pop("event")
             if step is None:
                 step = values.pop("step", None)
             event = given if type(given) is Event else Event[getattr(given, "name", given).upper()]
             mono_ns = min(max(0, operator.index(mono_ns)), monotonic_ns())
-            tags: Mapping[Event, int] = getattr(self.cursor.local, "tags", {})
-            tag = tags.get(event) if ident is None else None
-            if tag is None:
+            if event in self.plain_codes:
+                tag: int | None = self.tag(event, None, ident)
+            else:
                 tag = self._prepare(mono_ns, event, values, ident, is_observed)
             if tag is None:
                 return
@@ -302,22 +324,19 @@ class RingWriter:
         ident: int | None,
         is_observed: bool,
     ) -> int | None:
-        """Returns the tag of an event that has no cached one, or None if it needs no record."""
+        """Returns the tag of an event that is not plain, or None if it needs no record."""
         if event in _INTERNAL:
             raise ValueError(event)
         if event in _STATEMENTS:
             self._record_statement(mono_ns, event, values)
             return None
-        if event not in _UNCACHED and ident is None:
-            return self.tag(event, None, event)
         name = _pop_name(values) if event in NAME_KINDS else None
         observer = self.observer if is_observed and event in _OBSERVED else None
         if observer and observer.span_event(event, name, False):
             return None
         if event in _JOB_EVENTS and not self._begin_job_event(event):
             return None
-        without_thread = self.tag(event, name) & ((1 << THREAD_SHIFT) - 1)
-        return without_thread | self._thread_tag(ident)
+        return self.tag(event, name, ident)
 
     def _begin_job_event(self, event: Event) -> bool:
         """Notes the job's start or end, and says whether to write it."""
@@ -351,30 +370,44 @@ class RingWriter:
         return NO_STEP
 
     def _write_with_values(self, mono_ns: int, step: int, tag: int, values: dict[str, Any]) -> None:
-        thread = tag >> THREAD_SHIFT
-        arguments = []
-        tags = []
+        thread = tag >> THREAD_SHIFT << THREAD_SHIFT
+        records = []
         if tag & _encoding.CODE_MASK == _SECTION_TIME:
             length_ns = round(float(values.pop("seconds")) * 1e9)
-            arguments.append(min(max(0, length_ns), -NO_STEP))
-            tags.append(_encoding.LENGTH)
+            records.append((min(max(0, length_ns), -NO_STEP), _encoding.LENGTH))
         for name, value in values.items():
             name_number = self._names.number("value", name)
-            if not name_number:
-                continue
-            number = value if type(value) is float else number_or_none(value)
-            if number is None:
-                self.tensors.add((mono_ns, thread, step, _encoding.clip(name)), value)
-                continue
-            arguments.append(_encoding.float_bits(number))
-            tags.append(_encoding.VALUE | name_number << NAME_SHIFT | thread << THREAD_SHIFT)
-        room = min(_MAX_VALUES, self.ring.size // SLOT.size // 4)
-        if len(arguments) > room:
-            self.counts["dropped_values"] += len(arguments) - room
-            del arguments[room:], tags[room:]
-        arguments.append(step)
-        tags.append(tag)
-        self.cursor.write_together(mono_ns, arguments, tags)
+            if name_number and type(value) is not float:
+                value = self.number_or_defer((mono_ns, thread, step), name, value)
+            if name_number and value is not None:
+                value_tag = _encoding.VALUE | name_number << NAME_SHIFT | thread
+                records.append((_encoding.float_bits(value), value_tag))
+        room = min(_MAX_VALUES, self.ring.slot_count // 4)
+        if len(records) > room:
+            self.counts["dropped_values"] += len(records) - room
+            del records[room:]
+        records.append((step, tag))
+        self.cursor.write_together(mono_ns, records)
+
+    def number_or_defer(self, event: tuple[int, int, int], name: str, value: Any) -> float | None:
+        """Returns a value as a float, or hands it to the tensor reader.
+
+        Args:
+            event: The event's time, its thread's part of a tag, and its step.
+            name: The value's name.
+            value: Anything.
+        """
+        number = number_or_none(value)
+        if number is None:
+            mono_ns, thread, step = event
+            self.tensors.add((mono_ns, thread >> THREAD_SHIFT, step, _encoding.clip(name)), value)
+        return number
+
+
+def _wake_if_filling(ring: Ring, wake: Callable[[Any], object], written: int) -> None:
+    """Wakes the drain once half the ring waits for it. That is the hot path's only system call."""
+    if written - ring.taken >= ring.slot_count // 2:
+        wake(FILLING)
 
 
 def _pop_name(values: dict[str, Any]) -> str | None:

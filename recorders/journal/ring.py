@@ -13,12 +13,11 @@ import json
 import mmap
 import os
 import struct
+import sys
 import zlib
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
-from itertools import chain, count, repeat
-from operator import itemgetter
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from recorders import _encoding
@@ -26,10 +25,11 @@ from recorders._encoding import CODE_MASK, LENGTH, VALUE
 
 #: `ssize_t` packs a third faster than `long long`, and is as wide on every 64-bit system.
 SLOT = struct.Struct("nnnn" if struct.calcsize("n") == 8 else "qqqq")
-#: What `positions` passes to its `wake`.
+#: Why the drain is woken when half the ring waits for it.
 FILLING = "filling"
 _SLOT = SLOT.size
 _MIN_SLOTS = 64
+_IS_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
 MAGIC = b"RECRING1"
 #: At the very end: the size of the slots, that of the label before it, and the magic.
 _TRAILER = struct.Struct("<qq8s")
@@ -102,6 +102,9 @@ class Ring:
         self.buffer = buffer
         #: The bytes that the slots take.
         self.size = int(size)
+        self.slot_count = self.size // _SLOT
+        #: The sequence number that the last `take` ended at.
+        self.taken = 0
         #: What the ring's owner left for whoever finds it.
         self.label = bytes(buffer[end - label_size : end])
         self._tables = tables[0]
@@ -129,7 +132,7 @@ class Ring:
         The last of those stays, since recovery starts from it.
         """
         data = bytearray(self.buffer)
-        slots = self.size // _SLOT
+        slots = self.slot_count
         head = max(self._words(0, slots)[3::4]) // _SLOT
         unsaved = min(slots, max(0, head - self.saved + 1))
         start = (head + 1) * _SLOT % self.size
@@ -139,25 +142,9 @@ class Ring:
         data[: length - before_wrap] = bytes(length - before_wrap)
         return data
 
-    def positions(self, wake: Callable[[str], object]) -> Iterator[int]:
-        """Returns the positions to write at, and calls `wake` after each eighth of the ring.
-
-        Threads and signal handlers share it without a lock. That is safe because taking a position
-        runs no Python code: it is built from C iterators alone, and `wake` must be a C function.
-        Otherwise it would be this generator:
-
-            for start in count(SLOT.size, eighth):
-                yield from range(start, start + eighth, SLOT.size)
-                wake(FILLING)
-        """
-        eighth = self.size // 8
-        wakes = chain([None], map(wake, repeat(FILLING)))
-        starts = map(itemgetter(0), zip(count(_SLOT, eighth), wakes, strict=False))
-        return chain.from_iterable(map(range, starts, count(_SLOT + eighth, eighth), repeat(_SLOT)))
-
     def half_full(self, sequence: int) -> bool:
         """Says whether half a ring has been written from that sequence number on."""
-        sequence += self.size // _SLOT // 2 - 1
+        sequence += self.slot_count // 2 - 1
         return self._words(sequence, 1)[3] >= (sequence + 1) * _SLOT
 
     @property
@@ -222,12 +209,16 @@ class Ring:
                 sequence = max(sequence + 1, (max(marks) - self.size) // _SLOT)
                 continue
             done = _complete(marks, position)
+            # Without the GIL, a slot can be written while it is copied.
+            if _IS_FREE_THREADED and self._words(sequence, done) != words[: 4 * done]:
+                continue
             if done < len(marks) or wanted >= most:
                 break
             wanted *= 8
         while done and words[4 * done - 2] & CODE_MASK in (VALUE, LENGTH):
             done -= 1
         del words[4 * done :], words[3::4]
+        self.taken = sequence + done
         return sequence, words.tobytes()
 
     def give_up_on(self, sequence: int) -> None:
@@ -242,7 +233,7 @@ class Ring:
 
     def remains(self, sequence: int) -> tuple[int, bytes]:
         """Like `take`, once the owner is dead: writes that were cut short hold up no later one."""
-        slots = self.size // _SLOT
+        slots = self.slot_count
         head = max(self._words(0, slots)[3::4]) // _SLOT
         first = max(sequence, head - slots)
         if first >= head:

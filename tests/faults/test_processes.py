@@ -118,7 +118,7 @@ def test_a_write_that_never_finishes_holds_up_no_other_for_long():
     running = measurement.initialize(run="job", drain_seconds=0.05)
     measurement.record(Event.START_STEP, 0)
     # As when a debugger raises between the claim of a slot and the write.
-    next(ring_writer.current().cursor.positions)
+    ring_writer.current().cursor.claim()
     measurement.record(Event.START_STEP, 1)
     eventually(lambda: running.summary().last_step == 1)
     measurement.shutdown()

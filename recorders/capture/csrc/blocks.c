@@ -1,0 +1,203 @@
+/* `phase` and `section`, and entering and leaving what they return. */
+#include "writer.h"
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *module;
+    PyObject *start;
+    PyObject *end;
+    PyObject *name;
+} Marker;
+
+/* Returns the block from the cache. Any other call goes to the function that fills the cache. */
+static PyObject *find_block(PyObject *cache, PyObject *make, PyObject *const *args,
+                            Py_ssize_t count, PyObject *keywords)
+{
+    if (!cache || !make) {
+        return PyErr_Format(PyExc_RuntimeError, "recorders.measurement is not loaded");
+    }
+    if (count == 1 && !keywords && PyUnicode_CheckExact(args[0])) {
+        PyObject *block = dict_item(cache, args[0]);
+        if (block) {
+            return block;
+        }
+    }
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t index = 0; tuple && index < count; index++) {
+        PyTuple_SetItem(tuple, index, Py_NewRef(args[index]));
+    }
+    PyObject *dict = tuple ? keywords_as_dict(keywords, keywords ? args + count : NULL) : NULL;
+    PyObject *block = dict ? PyObject_Call(make, tuple, dict) : NULL;
+    Py_XDECREF(dict);
+    Py_XDECREF(tuple);
+    return block;
+}
+
+PyObject *phase(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    PyObject **state = PyModule_GetState(module);
+    return find_block(state[PHASES], state[MAKE_PHASE], args, count, keywords);
+}
+
+PyObject *section(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    PyObject **state = PyModule_GetState(module);
+    return find_block(state[SECTIONS], state[MAKE_SECTION], args, count, keywords);
+}
+
+/* Returns 1 if an observer will write the event itself, 0 if not, and -1 on an exception. */
+static int offer_to_observer(PyObject **state, Target *target, PyObject *event, PyObject *name)
+{
+    PyObject *observer = PyObject_GetAttr(target->writer, state[STR_OBSERVER]);
+    if (!observer) {
+        return -1;
+    }
+    int is_taken = 0;
+    if (observer != Py_None) {
+        PyObject *answer =
+            PyObject_CallMethodObjArgs(observer, state[STR_SPAN_EVENT], event, name, Py_True, NULL);
+        is_taken = answer ? PyObject_IsTrue(answer) : -1;
+        Py_XDECREF(answer);
+    }
+    Py_DECREF(observer);
+    return is_taken;
+}
+
+/* Returns the event's tag on this thread, or -1 on an exception. */
+static int64_t block_tag(Target *target, PyObject *event, PyObject *name)
+{
+    FastEvent found;
+    if (find_event(target, event, &found)) {
+        int64_t name_tag = found.name_numbers == Py_None ? 0 : find_name(found.name_numbers, name);
+        if (name_tag || name == Py_None) {
+            int64_t thread = thread_tag(target, Py_None);
+            return thread < 0 ? -1 : found.code | name_tag | thread;
+        }
+    }
+    return take_int(PyObject_CallMethod(target->writer, "tag", "OO", event, name));
+}
+
+/* Records the start or the end. Returns a negative number on an exception. */
+static int64_t mark(Marker *marker, PyObject *event)
+{
+    if (!marker->module) {
+        return 0;
+    }
+    PyObject **state = PyModule_GetState(marker->module);
+    PyObject *capsule;
+    Target *target = acquire_target(state, &capsule);
+    if (!target) {
+        return 0;
+    }
+    int64_t status = offer_to_observer(state, target, event, marker->name);
+    if (status == 0) {
+        Record record = {.argument = NO_STEP, .tag = block_tag(target, event, marker->name)};
+        status = record.tag < 0
+                     ? -1
+                     : write_records(target->cursor, target->slots, monotonic_ns(), &record, 1);
+    }
+    Py_DECREF(capsule);
+    return status;
+}
+
+static PyObject *marker_enter(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return none_unless_failed(mark((Marker *)self, ((Marker *)self)->start));
+}
+
+static PyObject *marker_exit(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 3) {
+        return PyErr_Format(PyExc_TypeError, "__exit__() takes 3 arguments, not %zd", count);
+    }
+    if (mark((Marker *)self, ((Marker *)self)->end) < 0) {
+        return NULL;
+    }
+    if (args[1] != Py_None) {
+        PyObject *result = PyObject_CallMethod(self, "raised", "(O)", args[1]);
+        if (!result) {
+            return NULL;
+        }
+        Py_DECREF(result);
+    }
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *marker_raised(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(exception))
+{
+    return Py_NewRef(Py_None);
+}
+
+static int marker_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    Marker *marker = (Marker *)self;
+    PyObject *start, *end, *name;
+    if (!PyArg_ParseTuple(args, "(OO)O", &start, &end, &name)) {
+        return -1;
+    }
+    if (marker->module) {
+        PyErr_SetString(PyExc_TypeError, "a marker cannot be changed");
+        return -1;
+    }
+    /* A subclass belongs to no module, so this finds the class that is defined here. */
+    PyTypeObject *type = Py_TYPE(self);
+    while (PyType_GetSlot(type, Py_tp_base) != &PyBaseObject_Type) {
+        type = PyType_GetSlot(type, Py_tp_base);
+    }
+    PyObject *module = PyType_GetModule(type);
+    if (!module) {
+        return -1;
+    }
+    marker->start = Py_NewRef(start);
+    marker->end = Py_NewRef(end);
+    marker->name = Py_NewRef(name);
+    marker->module = Py_NewRef(module);
+    return 0;
+}
+
+static int marker_traverse(PyObject *self, visitproc visit, void *arg)
+{
+    Marker *marker = (Marker *)self;
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(marker->module);
+    Py_VISIT(marker->start);
+    Py_VISIT(marker->end);
+    Py_VISIT(marker->name);
+    return 0;
+}
+
+static void marker_dealloc(PyObject *self)
+{
+    Marker *marker = (Marker *)self;
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(marker->module);
+    Py_XDECREF(marker->start);
+    Py_XDECREF(marker->end);
+    Py_XDECREF(marker->name);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF((PyObject *)type);
+}
+
+static PyMethodDef marker_methods[] = {
+    {"__enter__", marker_enter, METH_NOARGS, NULL},
+    {"__exit__", (PyCFunction)(void (*)(void))marker_exit, METH_FASTCALL, NULL},
+    {"raised", marker_raised, METH_O, "Is called when an exception leaves the block."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot marker_slots[] = {
+    {Py_tp_doc, "Records the start and the end of a phase or section."},
+    {Py_tp_init, marker_init},
+    {Py_tp_traverse, marker_traverse},
+    {Py_tp_dealloc, marker_dealloc},
+    {Py_tp_methods, marker_methods},
+    {0, NULL},
+};
+
+PyType_Spec marker_spec = {
+    .name = "recorders.capture._c_writer.Marker",
+    .basicsize = sizeof(Marker),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .slots = marker_slots,
+};
