@@ -119,7 +119,7 @@ def test_a_read_only_directory_is_one_warning_and_recorders_still_work(launch, d
 @pytest.mark.slow
 def test_a_deleted_directory_is_made_again_and_the_loss_is_counted(launch):
     job = launch()
-    job("from recorders.journal.stores import local; local._CHECK_SECONDS = 0.1")
+    job("from recorders.journal.stores import local; local.CHECK_SECONDS = 0.1")
     job(f"start({SHORT_FUSE}); train(3000, loss=1.0)")
     with pytest.MonkeyPatch.context() as patch, on_another_host(patch):
         watcher = Run(RUN)
@@ -151,7 +151,7 @@ def test_a_directory_deleted_just_before_the_end_still_gets_a_count(launch, head
 
 @pytest.mark.parametrize("fault", ["moved back", "replaced by a copy", "emptied"])
 def test_a_journal_that_is_tampered_with_is_carried_on(fault, monkeypatch):
-    monkeypatch.setattr(store, "_CHECK_SECONDS", 0)
+    monkeypatch.setattr(store, "CHECK_SECONDS", 0)
     running = measurement.initialize(run="job", drain_seconds=0.05)
     (path,) = eventually(lambda: [p for p in Path(RUN).glob("*.journal") if p.stat().st_size])
     saved = path.read_bytes()

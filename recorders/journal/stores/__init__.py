@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 
-from recorders.journal.stores.base import Store
+from recorders.journal.stores.compacted import CompactedStore
 from recorders.journal.stores.local import Directory
 from recorders.journal.stores.locations import is_url
-from recorders.journal.stores.segments import SegmentedStore
 
 __all__ = ["open_store"]
 
 
-def open_store(location: str | os.PathLike[str]) -> Store:
+def open_store(location: str | os.PathLike[str]) -> CompactedStore:
     """Returns the store of a run's directory, without any I/O.
 
     Args:
@@ -26,5 +25,5 @@ def open_store(location: str | os.PathLike[str]) -> Store:
         # It imports asyncio, which a job that writes to a directory is spared.
         from recorders.journal.stores.bucket import Bucket
 
-        return SegmentedStore(Bucket(location))
-    return SegmentedStore(Directory(location))
+        return CompactedStore(Bucket(location))
+    return CompactedStore(Directory(location))

@@ -16,9 +16,9 @@ from recorders.journal.stores.segments import SEGMENT_SUFFIX
 FILE_MODE = 0o664
 DIRECTORY_MODE = 0o775
 #: How often a writer checks that its file is still there.
-_CHECK_SECONDS = 5.0
+CHECK_SECONDS = 5.0
 #: How file systems say that they cannot rename or sync.
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 
 
 class Directory:
@@ -66,7 +66,7 @@ class Directory:
             try:
                 os.replace(self._join(draft), self._join(name))
             except OSError as error:
-                if error.errno not in _UNSUPPORTED:
+                if error.errno not in UNSUPPORTED:
                     raise
                 self._write(name, data)
         finally:
@@ -95,7 +95,7 @@ class Directory:
         with open(self._open(name, os.O_TRUNC), "wb") as file:
             file.write(data)
             file.flush()
-            _sync(file.fileno())
+            sync(file.fileno())
 
     def children(self) -> list[Store]:
         return [Directory(path) for path in sorted(e.path for e in self._entries() if e.is_dir())]
@@ -126,12 +126,12 @@ def make_directories(path: str) -> None:
         os.makedirs(path, DIRECTORY_MODE, exist_ok=True)
 
 
-def _sync(descriptor: int) -> None:
+def sync(descriptor: int) -> None:
     """Syncs a file. Until then, a network file system hides both the data and a lack of room."""
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        if error.errno not in UNSUPPORTED:
             raise
 
 
@@ -141,21 +141,27 @@ class _FileAppender:
     def __init__(self, descriptor: int, path: str) -> None:
         self._descriptor = descriptor
         self._path = path
-        self._size = os.fstat(descriptor).st_size
+        status = os.fstat(descriptor)
+        self._size = status.st_size
+        #: Some file systems give every file a count of zero.
+        self._counts_links = status.st_nlink > 0
         self._checked = time.monotonic()
 
     def append(self, data: bytes) -> None:
         # Not at every write: on a cluster file system, looking up a name costs more than writing.
-        if not data or time.monotonic() - self._checked > _CHECK_SECONDS:
+        if not data or time.monotonic() - self._checked > CHECK_SECONDS:
             self._checked = time.monotonic()
             self._check()
         done = 0
         try:
             while done < len(data):
                 done += os.pwrite(self._descriptor, memoryview(data)[done:], self._size + done)
-            _sync(self._descriptor)
+            sync(self._descriptor)
+            # `recorders compact` replaces the file of a process that it has taken for dead.
+            if self._counts_links and not os.fstat(self._descriptor).st_nlink:
+                raise Vanished(f"{self._path} was deleted or replaced")
         except OSError:
-            self._checked -= _CHECK_SECONDS
+            self._checked -= CHECK_SECONDS
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, self._size)
             raise

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from recorders.journal.stores.base import Store
@@ -54,20 +55,16 @@ class SegmentedStore:
         return [SegmentedStore(child) for child in self._store.children()]
 
     def files(self, prefix: str = "") -> dict[str, int]:
-        sizes: dict[str, int] = {}
-        found: defaultdict[str, list[Segment]] = defaultdict(list)
-        for name, size in self._store.files(prefix).items():
-            parts = _SEGMENT.fullmatch(name)
-            if not parts:
-                sizes[name] = size
-                continue
-            segment = Segment(start=int(parts[2]), end=int(parts[3]))
-            # One that is short is still being written.
-            if size == segment.end - segment.start > 0:
-                found[parts[1]].append(segment)
-        for name, segments in found.items():
+        return self.join(self._store.files(prefix))
+
+    def join(self, listing: Mapping[str, int]) -> dict[str, int]:
+        """Returns the files that a listing of stored files makes up. Later reads go by it."""
+        sizes = {name: size for name, size in listing.items() if not _parse(name)}
+        for name in self._segments.keys() & sizes.keys():
+            self._segments.pop(name, None)
+        for name, segments in segments_in(listing).items():
             if name not in sizes:
-                cover = _fewest_covering(segments)
+                cover = fewest_covering(segments)
                 self._segments[name] = cover
                 sizes[name] = cover[-1].end if cover else 0
         return sizes
@@ -83,7 +80,9 @@ class SegmentedStore:
             return self._join(name, offset, size)
 
     def _join(self, name: str, offset: int, size: int) -> bytes:
-        segments = self._segments[name]
+        segments = self._segments.get(name)
+        if segments is None:
+            raise FileNotFoundError(f"{name} is no longer stored in segments")
         data = bytearray()
         for segment in segments[bisect_right(segments, offset, key=lambda segment: segment.end) :]:
             data += bytes(max(0, min(segment.start - offset, size) - len(data)))
@@ -95,10 +94,25 @@ class SegmentedStore:
         return bytes(data)
 
 
-def _fewest_covering(segments: list[Segment]) -> list[Segment]:
-    """Returns the segments in order, without those that others contain."""
+def _parse(name: str) -> re.Match[str] | None:
+    return _SEGMENT.fullmatch(name) if name.endswith(SEGMENT_SUFFIX) else None
+
+
+def segments_in(listing: Mapping[str, int]) -> dict[str, list[Segment]]:
+    """Returns the whole segments in a listing, by the file that they make up."""
+    found: defaultdict[str, list[Segment]] = defaultdict(list)
+    for name, size in listing.items():
+        if parts := _parse(name):
+            segment = Segment(start=int(parts[2]), end=int(parts[3]))
+            # One that is short is still being written.
+            if size == segment.end - segment.start > 0:
+                found[parts[1]].append(segment)
+    return found
+
+
+def fewest_covering(segments: Iterable[Segment], end: int = 0) -> list[Segment]:
+    """Returns the segments that go beyond `end` in order, without those that others contain."""
     cover = []
-    end = 0
     missing_bytes = 0
     for segment in sorted(segments, key=lambda segment: (segment.start, -segment.end)):
         hole = max(0, segment.start - end)
