@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import time
 from collections.abc import Callable
@@ -32,14 +31,18 @@ class Wakeup:
                 timeout = min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS)
                 if timeout <= 0:
                     return False
-            with contextlib.suppress(queue.Empty):
+            try:
                 if matters(self._reasons.get(timeout=timeout)):
                     break
+            except queue.Empty:
+                if timeout != _LONGEST_WAIT_SECONDS:
+                    return False
         return True
 
     def _take_all(self) -> set[object]:
         reasons = set()
-        with contextlib.suppress(queue.Empty):
+        try:
             while True:
                 reasons.add(self._reasons.get_nowait())
-        return reasons
+        except queue.Empty:
+            return reasons

@@ -64,6 +64,7 @@ def build_summary(
     exclude: Sequence[tuple[int, int]] = (),
     facts: SchedulerFacts | None = None,
     warnings: Sequence[str] = (),
+    is_routine: bool = False,
 ) -> Summary:
     """Return the summary of a run.
 
@@ -79,10 +80,12 @@ def build_summary(
         exclude: Intervals of epoch nanoseconds that count as no time at all.
         facts: What the scheduler knows. Only a reader of all journals gives it.
         warnings: The reader's own, which come first.
+        is_routine: Whether it is for one of a training process's regular exports. The search for
+            slowdowns, which costs more than all the rest, may then be up to a minute old.
     """
     ranks = ranks or build_rank_ledgers(timelines, leader)
     leader_key = (leader.role, leader.rank)
-    diagnosis = diagnose(ranks, leader_key, facts)
+    diagnosis = diagnose(ranks, leader_key, facts, is_routine=is_routine)
     reasons = facts.end_reasons if facts else {}
     ledger = _job_ledger(ranks[leader_key], diagnosis, reasons)
     totals = breakdown.summarize(

@@ -124,14 +124,20 @@ class Drain:
     def record_status(self) -> None:
         """Puts what only this process knows into its journal, whenever that changes."""
         status: dict[str, object] = {}
-        if counts := +self._writer.counts.copy():
+        if self._writer.counts and (counts := +self._writer.counts.copy()):
             status["counters"] = dict(counts)
-        shift_ns = host.offset_ns() - self.timeline.header.offset_ns
-        if abs(shift_ns - self.timeline.state.status.get("clock_shift_ns", 0)) > _CLOCK_JUMP_NS:
-            status["clock_shift_ns"] = shift_ns
+        # One pair of readings is quick, but a suspension between them looks like a jump.
+        if self._is_clock_jump(time.time_ns() - time.monotonic_ns()):
+            offset_ns = host.offset_ns()
+            if self._is_clock_jump(offset_ns):
+                status["clock_shift_ns"] = offset_ns - self.timeline.header.offset_ns
         if status and status != self._status and not self._is_closed:
             self._status = status
             self._writer.note(Event.HEARTBEAT, status)
+
+    def _is_clock_jump(self, offset_ns: int) -> bool:
+        shift_ns: int = self.timeline.state.status.get("clock_shift_ns", 0)
+        return abs(offset_ns - self.timeline.header.offset_ns - shift_ns) > _CLOCK_JUMP_NS
 
     def close(self) -> None:
         """Adds the journal's last rollup. The ring is not read again."""

@@ -15,6 +15,7 @@ from recorders.capture.collectives_thread import CollectivesThread
 from recorders.capture.parts import Parts
 from recorders.capture.shutdown import finish
 from recorders.capture.stall_log import ABORT_STATUS
+from recorders.capture.watchdog import shortest_limit_seconds
 from recorders.config.schema import Config
 from recorders.events import Event
 from recorders.journal.ring import FILLING
@@ -34,8 +35,7 @@ _LOGGED_COUNTERS = ("lost_events", "dropped_names", "dropped_values", "bad_event
 
 def tick_seconds(config: Config) -> float:
     """Returns the longest time between two looks at the ring and at the stall limits."""
-    limits = config.limits
-    soonest = min([limits.stall_after_seconds, *limits.stall_limits.values()])
+    soonest = shortest_limit_seconds(config)
     return min(config.drain_seconds, max(_SHORTEST_CHECK_SECONDS, soonest / 4))
 
 
@@ -45,6 +45,7 @@ class DrainThread(BackgroundThread):
     def __init__(self, parts: Parts) -> None:
         super().__init__("drain")
         self._parts = parts
+        self._tick_seconds = tick_seconds(parts.config)
         self._collectives = CollectivesThread(parts.writer, parts.config.limits.stall_after_seconds)
         self._started_at = time.monotonic()
         self._heartbeat_at = self._started_at
@@ -91,7 +92,7 @@ class DrainThread(BackgroundThread):
                 os._exit(ABORT_STATUS)
 
     def _seconds_to_next_tick(self) -> float:
-        seconds = tick_seconds(self._parts.config)
+        seconds = self._tick_seconds
         if self._flush_requests:
             return min(seconds, _FLUSH_POLL_SECONDS)
         due = self._parts.recorders.next_due()
@@ -123,6 +124,7 @@ class DrainThread(BackgroundThread):
         parts.drain.record_status()
         now_ns = time.monotonic_ns()
         is_drained = parts.drain.drain(self._export)
+        parts.clock.progress_mono_ns = timeline.state.progress
         parts.stacks.arm_timer(timeline.open_attempt is not None or not timeline.state.attempts)
         parts.stacks.reset_timer()
         self._collectives.observe(timeline, max(now_ns, timeline.state.last))
@@ -150,7 +152,7 @@ class DrainThread(BackgroundThread):
         attempts = timeline.state.attempts
         ending = (attempts[-1].verdict, attempts[-1].end) if attempts else None
         state = (len(attempts), ending, parts.history.timelines is None)
-        parts.recorders.publish(parts.summary.for_export, timeline.job, state)
+        parts.recorders.publish(parts.summary.for_routine_export, timeline.job, state)
 
     def _may_export(self) -> bool:
         """Holds the first export back a little, until there is something to say."""
@@ -176,6 +178,9 @@ class DrainThread(BackgroundThread):
 
     def _log_counters(self) -> None:
         timelines = [self._parts.drain.timeline]
+        state = timelines[0].state
+        if not (state.lost or state.counters or "counters" in state.status):
+            return
         for name, count in counters.counters(timelines).items():
             if name in _LOGGED_COUNTERS and name not in self._logged_counters:
                 self._logged_counters.add(name)

@@ -49,15 +49,19 @@ class LiveSummary:
                 self._is_refreshing = False
             return self._latest
 
-    def for_export(self) -> Summary:
+    def for_routine_export(self) -> Summary:
+        """Is like `for_export`, but a small slowdown may show up to a minute later."""
+        return self.for_export(is_routine=True)
+
+    def for_export(self, *, is_routine: bool = False) -> Summary:
         """Returns the summary of what has been drained. The caller holds the drain's lock."""
         try:
-            return self._build()
+            return self._build(is_routine=is_routine)
         except Exception as error:
             self._drain.count_error(error)
             return blank_summary(self._drain.timeline.job)
 
-    def _build(self) -> Summary:
+    def _build(self, *, is_routine: bool = False) -> Summary:
         # A process with only a journal may never need it, and starts sooner without.
         from recorders.analysis.summarize import build_summary
 
@@ -66,5 +70,6 @@ class LiveSummary:
         # Records that are still to be fed may say that what looks open has long ended.
         timeline.observe(Liveness(now_ns=time.monotonic_ns(), is_current=self._drain.is_current))
         if earlier is None or not timeline.state.attempts:
-            return replace(build_summary([timeline], timeline.job), whole_run=False)
-        return build_summary([*earlier, timeline], timeline.job)
+            summary = build_summary([timeline], timeline.job, is_routine=is_routine)
+            return replace(summary, whole_run=False)
+        return build_summary([*earlier, timeline], timeline.job, is_routine=is_routine)

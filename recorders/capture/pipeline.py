@@ -27,7 +27,7 @@ from recorders.capture.ring_writer import RingWriter
 from recorders.capture.sampler_threads import SamplerThreads
 from recorders.capture.stack_dumps import StackFile
 from recorders.capture.stall_log import StallLog
-from recorders.capture.watchdog import Watchdog, gil_limits
+from recorders.capture.watchdog import Watchdog, gil_limits, shortest_limit_seconds
 from recorders.config.schema import Config
 from recorders.events import Event
 from recorders.job.model import Job
@@ -164,7 +164,7 @@ def _build_parts(
         writer.counts["memory_ring"] += 1
     journal = JournalThread(files, writer.counts, log)
     history = HistoryThread(files, writer, log)
-    clock = ClockThread(tick_seconds(config), stacks.reset_timer)
+    clock = ClockThread(tick_seconds(config), shortest_limit_seconds(config), stacks.reset_timer)
     recorder_threads = RecorderThreads(
         recorders,
         job,

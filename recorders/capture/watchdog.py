@@ -37,6 +37,11 @@ def _first_time_limit_ns(config: Config) -> int:
     return stall_rule.limit(config.limits, "", [], first_step=False)
 
 
+def shortest_limit_seconds(config: Config) -> float:
+    """Returns the time within which nothing counts as stalled."""
+    return min([config.limits.stall_after_seconds, *config.limits.stall_limits.values()])
+
+
 def gil_limits(config: Config) -> tuple[float, float | None]:
     """Returns how long the GIL may be held before the stacks are saved, and before an abort."""
     limits = config.limits
@@ -61,6 +66,7 @@ class Watchdog:
         log: StallLog,
     ) -> None:
         self._config = config
+        self._shortest_limit_ns = int(shortest_limit_seconds(config) * 1e9)
         self._timeline = timeline
         self._writer = writer
         self._clock = clock
@@ -86,7 +92,7 @@ class Watchdog:
         before = self._stall
         attempt = self._timeline.open_attempt
         is_healthy = attempt is not None and not attempt.verdict
-        open_spans = self._timeline.open_spans(now_ns)
+        open_spans = self._timeline.open_spans(now_ns) if self._may_be_stalled(now_ns) else []
         stalled = self._stalls_among(open_spans)
         ended = self._ended_stalls(attempt) if attempt and is_healthy else []
         self._checked_mono_ns = now_ns
@@ -108,6 +114,12 @@ class Watchdog:
 
     # Stalls.
 
+    def _may_be_stalled(self, now_ns: int) -> bool:
+        """Says cheaply whether anything that is open can have passed any limit."""
+        state = self._timeline.state
+        spans = [state.fixed[0], *state.open_phases.get(state.thread, ())]
+        return max(span.own for span in spans) + now_ns - state.last >= self._shortest_limit_ns
+
     def _stalls_among(self, spans: list[StallCandidate]) -> list[StallCandidate]:
         """Returns the stalls, each with only the time that counts."""
         counted = [self._counted(span) for span in spans if self._timeline.is_stall(span)]
@@ -124,7 +136,8 @@ class Watchdog:
 
     def _ended_stalls(self, attempt: AttemptState) -> list[StallCandidate]:
         recent = attempt.suspects[-_RECENT_CANDIDATES:]
-        return self._stalls_among([span for span in recent if span.end > self._checked_mono_ns])
+        ended = [span for span in recent if span.end > self._checked_mono_ns]
+        return self._stalls_among(ended) if ended else []
 
     def _report_missed(self, stall: StallCandidate) -> None:
         """Reports a stall that began and ended between two checks, as when the GIL was held."""

@@ -68,7 +68,11 @@ class Diagnosis:
 
 
 def diagnose(
-    ranks: Mapping[RankKey, RankLedger], leader: RankKey, facts: SchedulerFacts | None = None
+    ranks: Mapping[RankKey, RankLedger],
+    leader: RankKey,
+    facts: SchedulerFacts | None = None,
+    *,
+    is_routine: bool = False,
 ) -> Diagnosis:
     """Return what went wrong in a run, why, and what to do about it.
 
@@ -77,8 +81,9 @@ def diagnose(
         leader: The rank that owns goodput.
         facts: What the scheduler knows. A reader that sees every journal passes this, even if it
             is empty, and only then is a rank without a journal reported as missing.
+        is_routine: See `build_summary`.
     """
-    run = _view(ranks, leader)
+    run = replace(_view(ranks, leader), is_routine=is_routine)
     for detector in DETECTORS:
         run.detections += detector(run)
     recovered_waits = find_recovered_waits(run)

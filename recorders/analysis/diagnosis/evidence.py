@@ -99,6 +99,8 @@ class RunView:
     has_roles: bool
     #: Whether only one rank is in view, as in a training process.
     is_alone: bool
+    #: Whether this is one of a training process's regular exports, so that another soon follows.
+    is_routine: bool = False
     #: What the detectors before this one have found.
     detections: list[Detection] = field(default_factory=list)
     #: A detector adds a sentence here when it cannot tell something.

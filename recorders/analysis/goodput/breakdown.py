@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from recorders.analysis.goodput.attempts import RankLedger
 from recorders.analysis.goodput.badput import unsaved_ns
@@ -59,6 +60,8 @@ def summarize(
     end_ns = latest.start.time + max(0, high - period.start_offset(latest_index))
     capacity = capacity_at(latest, period.rates(latest_index), end_ns)
     unsaved = min(unsaved_ns(attempts), totals["productive"]) if is_to_the_end else 0
+    step_time = histogram.step_times(processes.steps, processes.recent_step_ns)
+    has_only_latest_steps = len(attempts) == 1 and step_time.count == latest.timeline.step_count
     return Summary(
         run=job.run,
         metadata=job.metadata,
@@ -70,18 +73,15 @@ def summarize(
         goodput=_goodput(totals),
         seconds=in_seconds(totals),
         nanoseconds=totals,
-        windows=tuple(
-            _window(period, seconds, max(low, high - seconds * 10**9), high, cache)
-            for seconds in latest.timeline.header.window_seconds
-        ),
+        windows=tuple(_windows(period, latest.timeline.header.window_seconds, low, high, cache)),
         last_step=sums.last_step,
         last_productive_step=ledger.last_kept,
         kept_steps=sums.kept_steps,
         redone_steps=sums.redone_steps,
         checkpoints=sums.checkpoints,
         unsaved_seconds=unsaved / 1e9,
-        step_time=histogram.step_times(processes.steps, processes.recent_step_ns),
-        process_step_time=latest.timeline.step_times(),
+        step_time=step_time,
+        process_step_time=step_time if has_only_latest_steps else latest.timeline.step_times(),
         values=processes.values,
         readings=latest.timeline.readings.latest(),
         section_seconds=in_seconds(dict(sorted(processes.section_ns.items()))),
@@ -122,6 +122,24 @@ def _add_up(period: Period, indexes: range, low: int, high: int, cache: SumsCach
         add(sums, index)
     sums.finish_process()
     return sums
+
+
+def _windows(
+    period: Period, lengths_seconds: Iterable[int], low: int, high: int, cache: SumsCache
+) -> Iterator[Window]:
+    """Yield the rolling windows. Those that are longer than the run have the same figures."""
+    by_start: dict[int, Window] = {}
+    for seconds in lengths_seconds:
+        start = max(low, high - seconds * 10**9)
+        if same := by_start.get(start):
+            yield replace(
+                same,
+                window_seconds=seconds,
+                seconds=dict(same.seconds),
+                slice_efficiency=dict(same.slice_efficiency),
+            )
+        else:
+            yield by_start.setdefault(start, _window(period, seconds, start, high, cache))
 
 
 def _window(period: Period, seconds: int, low: int, high: int, cache: SumsCache) -> Window:

@@ -55,7 +55,8 @@ def _slowdowns(
     for attempt in attempts:
         own = [steps for steps in stragglers if steps.attempt is attempt.ledger.state]
         first = [since_restart[attempt]] if attempt in since_restart else []
-        for slowdown in (*first, *slowdowns_of(attempt.ledger)):
+        may_defer = run.is_routine and attempt.is_running
+        for slowdown in (*first, *slowdowns_of(attempt.ledger, may_defer=may_defer)):
             yield attempt, slowdown, _without_stragglers(slowdown, own)
 
 

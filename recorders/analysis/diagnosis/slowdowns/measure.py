@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
+from typing import NamedTuple
 
 from recorders.analysis.diagnosis.slowdowns.stretches import (
     FEWEST_SAMPLES,
@@ -18,7 +19,7 @@ from recorders.analysis.diagnosis.slowdowns.work import best_measure, stretches_
 from recorders.analysis.goodput.attempts import AttemptLedger
 from recorders.analysis.timeline.pace import CYCLE, SAMPLE_STEPS, Pace, Statistic
 from recorders.analysis.timeline.rollup import AMOUNT
-from recorders.analysis.timeline.state import MAX_STAGES, STEP
+from recorders.analysis.timeline.state import MAX_STAGES, STEP, Totals
 
 #: A slowdown must cost this much, and the lesser of the last two.
 _LEAST_SECONDS = 2.0
@@ -34,6 +35,9 @@ _MEAN_EXCESS = 0.15
 _DENSE_SHARE = 0.9
 #: The first slow step is looked for among at most this many.
 _ONSET_STEPS = 4096
+#: A search that may be deferred is made this often, or once steps take this many times as long.
+_SEARCH_INTERVAL_NS = 60 * 10**9
+_SUSPICIOUS_RATIO = 1.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +82,11 @@ class Slowdown:
         return min(max(share, 0.0), 1.0)
 
 
-def slowdowns_of(attempt: AttemptLedger) -> list[Slowdown]:
-    """Return the slowdowns of one of the leader's attempts. They are kept until it grows."""
+def slowdowns_of(attempt: AttemptLedger, *, may_defer: bool = False) -> list[Slowdown]:
+    """Return the slowdowns of one of the leader's attempts. They are kept until it grows.
+
+    With `may_defer` they are kept for up to a minute, for as long as its pace looks unchanged.
+    """
     if attempt.state.first_step_end is None:
         return []
     # Another number of accelerators has another pace, and so has another stage or trial.
@@ -91,23 +98,51 @@ def slowdowns_of(attempt: AttemptLedger) -> list[Slowdown]:
     found = []
     for start, end in itertools.pairwise(borders):
         if end - start >= FEWEST_SAMPLES * SAMPLE_STEPS:
-            found += _cached(attempt, range(start, end))
+            found += _cached(attempt, range(start, end), may_defer=may_defer)
     return found
 
 
-def _cached(attempt: AttemptLedger, rows: range) -> list[Slowdown]:
+class _Search(NamedTuple):
+    """What was found in a range of steps."""
+
+    #: The same key means the same samples.
+    key: tuple[int, ...]
+    found: list[Slowdown]
+    #: The attempt's totals at the time, and at the last look that this search was good enough for.
+    searched: Totals
+    looked: Totals
+
+
+def _cached(attempt: AttemptLedger, rows: range, *, may_defer: bool) -> list[Slowdown]:
     timeline = attempt.timeline
     # A late value changes the samples, and so does a step of a later attempt.
     amounts = sum(count for _, count in attempt.state.amounts.values())
     key = (rows.stop, timeline.step_count, amounts)
-    known_key, found = timeline.pace_cache.get(rows.start, (None, []))
-    if known_key != key:
+    search: _Search | None = timeline.pace_cache.get(rows.start)
+    if search and (search.key == key or (may_defer and _can_wait(attempt, search))):
+        search = search._replace(looked=attempt.end)
+    else:
         pace = timeline.pace(rows)
         typical = list(_measure(attempt, pace, "typical"))
         mean = list(_measure(attempt, pace, "mean"))
         found = mean if _cost(mean) > _MEAN_ADVANTAGE * _cost(typical) else typical
-        timeline.pace_cache[rows.start] = (key, found)
-    return list(found)
+        search = _Search(key=key, found=found, searched=attempt.end, looked=attempt.end)
+    timeline.pace_cache[rows.start] = search
+    return list(search.found)
+
+
+def _can_wait(attempt: AttemptLedger, search: _Search) -> bool:
+    """Return whether a search is recent, found nothing going on, and the pace has held since."""
+    first = attempt.state.first_step_end
+    now = attempt.end
+    if first is None or now.time - search.searched.time >= _SEARCH_INTERVAL_NS:
+        return False
+    if any(slowdown.rows.stop == search.searched.rows for slowdown in search.found):
+        return False
+    usual_ns = (search.searched.time - first.time) / (search.searched.rows - first.rows)
+    # One step may be under way.
+    steps = now.rows - search.looked.rows + 1
+    return now.time - search.looked.time <= steps * usual_ns * _SUSPICIOUS_RATIO
 
 
 def _cost(slowdowns: Sequence[Slowdown]) -> float:
