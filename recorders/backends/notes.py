@@ -14,8 +14,11 @@ def notes_directory(recorder: str) -> Path | None:
     """Returns this user's private directory for a recorder, or None if there can be none."""
     try:
         path = Path(tempfile.gettempdir(), f"recorders-{recorder}-{os.getuid()}")
-        path.mkdir(mode=0o700, exist_ok=True)
-        found = path.lstat()
+        try:
+            found = path.lstat()
+        except FileNotFoundError:
+            path.mkdir(mode=0o700, exist_ok=True)
+            found = path.lstat()
     except OSError:
         return None
     private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()

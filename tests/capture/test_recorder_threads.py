@@ -181,7 +181,7 @@ def test_a_recorder_may_record_ask_for_a_summary_and_shut_down():
 
 def test_a_fault_in_the_summary_costs_no_event_and_no_wait(monkeypatch):
     with monkeypatch.context() as patch, start(recorder_type="scripted", shutdown_seconds=100):
-        patch.setattr("recorders.analysis.summarize.build_summary", lambda *args: 1 / 0)
+        patch.setattr("recorders.analysis.summarize.build_summary", lambda *args, **_: 1 / 0)
         train(range(100))
     assert steps(Scripted.latest) == list(range(100)) and Scripted.latest.closed
     assert not Scripted.latest.summary.whole_run

@@ -37,6 +37,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_metadata_size", 1 << 20),
     # Otherwise a new channel inherits the old one's wait before reconnecting, up to two minutes.
     ("grpc.use_local_subchannel_pool", 1),
+    # Answers are tiny, so pings that measure the bandwidth would only wake gRPC's threads.
+    ("grpc.http2.bdp_probe", 0),
 )
 _Code = grpc.StatusCode
 _UNREACHABLE = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED)

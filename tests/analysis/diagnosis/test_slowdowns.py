@@ -7,7 +7,9 @@ import sys
 import numpy as np
 import pytest
 
+from recorders._encoding import encode
 from recorders.analysis.summarize import build_summary
+from recorders.analysis.timeline.timeline import Liveness, Timeline
 from recorders.analysis.top_loss import top_loss
 from recorders.events import Event
 from tests.support import ROOT, rank_simulation
@@ -303,3 +305,41 @@ def test_finding_a_slowdown_does_not_import_numpy():
         "assert 'numpy' not in sys.modules\n"
     )
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
+
+
+def routine_exports(process, every_seconds=10):
+    """Yields the seconds since the start, the timeline and its summary, as a recorder gets them."""
+    header, entries = process
+    live = Timeline(header, bounded=True)
+    due_ns = 0
+    for batch in encode(entries, size=2):
+        live.feed(batch)
+        if live.last_seen_ns >= due_ns:
+            due_ns = live.last_seen_ns + every_seconds * 10**9
+            live.observe(Liveness(now_ns=live.last_seen_ns, is_current=True))
+            seconds = (live.last_seen_ns - live.state.attempts[0].start.time) / 1e9
+            yield seconds, live, build_summary([live], live.job, is_routine=True)
+
+
+def test_routine_exports_of_a_steady_job_search_for_slowdowns_once_a_minute(monkeypatch):
+    searches = []
+    pace = Timeline.pace
+    monkeypatch.setattr(Timeline, "pace", lambda *args: searches.append(1) or pace(*args))
+    assert len(list(routine_exports(Process().steps(1, 600)))) >= 60
+    assert 9 <= len(searches) <= 10
+
+
+@pytest.mark.parametrize(("factor", "latest_seconds"), [(1.15, 61), (2.0, 0)])
+def test_routine_exports_show_a_large_slowdown_at_once_and_a_small_one_within_a_minute(
+    factor, latest_seconds
+):
+    process = Process().steps(1, 300).steps(301, 480, factor)
+    in_routine = {seconds: summary.findings for seconds, _, summary in routine_exports(process)}
+    in_full = {
+        seconds: build_summary([live], live.job).findings
+        for seconds, live, _ in routine_exports(process)
+    }
+    found_seconds = min(seconds for seconds in in_full if in_full[seconds])
+    late = [seconds for seconds in in_full if in_routine[seconds] != in_full[seconds]]
+    assert all(0 <= seconds - found_seconds < latest_seconds for seconds in late)
+    assert in_routine[max(in_routine)][0].ongoing
