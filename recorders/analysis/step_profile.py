@@ -141,7 +141,7 @@ def _loop_edges(
 
 def _section_columns(timeline: Timeline) -> dict[str, _Column]:
     """Return, for each section, its nanoseconds in each step of the process, by step index."""
-    length = timeline.first_row + len(timeline.owns())
+    length = timeline.step_count
     columns = {}
     for name, pieces in timeline.parts().items():
         if not name.startswith(SECTION):

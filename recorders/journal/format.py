@@ -187,19 +187,32 @@ def loose_batch(
     return Batch(first, records, validate.names(names), details)
 
 
-def encode_rollup(rollup: Rollup, covered: int) -> bytes:
-    """Returns a rollup's frame. `covered` is the CRC-32 of the frames that it stands for."""
+def encode_rollup(rollup: Rollup, covered: int, trailer: bytes = b"") -> bytes:
+    """Returns a rollup's frame, or nothing if it is too long.
+
+    Args:
+        rollup: What to store.
+        covered: The CRC-32 of the frames that it stands for.
+        trailer: Ends the payload. It is where a digest goes.
+    """
     counts = {name: len(part.rows) for name, part in rollup.parts.items()}
     lengths = (len(rollup.owns), len(rollup.jumps), counts)
     index = _json([rollup.before, rollup.after, rollup.mark, rollup.notes, *lengths])
     columns = [rollup.owns, rollup.jumps, *(c for part in rollup.parts.values() for c in part)]
     front = _ROLLUP.pack(ROLLUP_VERSION, covered, len(index), len(rollup.state))
-    payload = b"".join([front, index, rollup.state, *(column.tobytes() for column in columns)])
+    payload = b"".join(
+        [front, index, rollup.state, *(column.tobytes() for column in columns), trailer]
+    )
     return frame(ROLLUP, payload) if len(payload) <= MAX_PAYLOAD else b""
 
 
 def decode_rollup(payload: bytes) -> tuple[Rollup, int]:
     """Reads a rollup, and the CRC-32 of the frames that it stands for."""
+    return decode_rollup_and_trailer(payload)[:2]
+
+
+def decode_rollup_and_trailer(payload: bytes) -> tuple[Rollup, int, bytes]:
+    """Reads a rollup, the CRC-32 of the frames that it stands for, and the bytes after it."""
     position = _ROLLUP.size
 
     def take(size: int) -> bytes:
@@ -234,4 +247,4 @@ def decode_rollup(payload: bytes) -> tuple[Rollup, int]:
         )
     except (struct.error, TypeError, AttributeError) as error:
         raise ValueError("not a rollup") from error
-    return validate.rollup(rollup), covered
+    return validate.rollup(rollup), covered, payload[position:]

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from recorders._encoding import Decoder, clip
 from recorders.analysis.timeline.timeline import Liveness, Timeline
@@ -19,6 +20,8 @@ from recorders.journal.stores.locations import is_url
 
 _STACKS_BYTES = 32768
 _REQUESTS_AT_ONCE = 32
+#: A smaller run is read whole. That is quick, and finds damage wherever it is.
+LARGE_RUN_BYTES = 64 << 20
 #: How faulthandler words each fatal signal.
 _FATAL = {
     "Segmentation fault": "SIGSEGV",
@@ -109,8 +112,21 @@ class Processes:
         prefix: str = "",
         ring_dirs: Sequence[str] = (),
         bounded: bool = False,
+        use_digests: bool = False,
     ) -> None:
-        """With `prefix`, reads only the files whose names begin with it."""
+        """Reads nothing yet.
+
+        Args:
+            store: The run's directory.
+            prefix: Only the files whose names begin with it are read.
+            ring_dirs: Where to look for rings, in place of the usual directories.
+            bounded: Whether the timelines forget the detail of old steps.
+            use_digests: Whether a large run's journals are opened at their digests. A timeline
+                may then raise `UnusableDigestError`, and the next refresh reads its journal whole.
+        """
+        self._use_digests = use_digests
+        #: The stems of the processes whose digests have proved unusable.
+        self._read_whole: set[str] = set()
         self.store = store
         self._prefix = prefix
         self._bounded = bounded
@@ -144,6 +160,10 @@ class Processes:
             self._observe(process, rings.get(stem), clock)
         return list(self._processes.values())
 
+    @cached_property
+    def _location(self) -> str:
+        return self.store.location
+
     def _rings(self) -> dict[str, ring_recovery.FoundRing]:
         rings = ring_recovery.rings_of(self.store, self._ring_dirs)
         return {file_names.stem_of(found.header): found for found in rings}
@@ -152,7 +172,7 @@ class Processes:
         parts = file_names.parse_name(name)
         assert parts
         if parts.stem not in self._processes:
-            run = self.store.location.rpartition("/")[2]
+            run = self._location.rpartition("/")[2]
             reader = ProcessReader(self.store, name, run, bounded=self._bounded)
             self._processes[parts.stem] = Process(self.store, reader)
         return self._processes[parts.stem]
@@ -167,9 +187,15 @@ class Processes:
         for stem, process in list(self._processes.items()):
             if process.reader.outdated(listed.get(stem, {})):
                 del self._processes[stem]
+            if process.reader.has_unusable_digest:
+                self._read_whole.add(stem)
+        is_large = sum(sum(sizes.values()) for sizes in listed.values()) > LARGE_RUN_BYTES
+        digested = set()
         for stem, sizes in listed.items():
             process = self._process(stem + file_names.JOURNAL)
             files[process] = process.look_at(sizes)
+            if self._use_digests and is_large and stem not in self._read_whole:
+                digested.add(process)
         done = 0
         total = sum(sum(f.values()) - sum(p.reader.files.values()) for p, f in files.items())
 
@@ -180,6 +206,10 @@ class Processes:
                 progress(min(done, total), total)
 
         def read(process: Process) -> None:
+            if process in digested:
+                skipped = process.reader.skip_to_digest(files[process], self._location)
+                if skipped:
+                    advance(skipped)
             process.reader.read(files[process], advance)
 
         if is_url(self.store.location) and not self._bounded:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 
 from recorders._encoding import NO_STEP, RECORD, Batch
+from recorders.analysis.timeline.digested import DigestedTimeline
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.rollup import Replay, Rollup
-from recorders.analysis.timeline.state import State, restore, snapshot
+from recorders.analysis.timeline.state import restore
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.events import Event
 from recorders.journal import file_names, format, validate
 from recorders.journal.format import Frame
+from recorders.journal.history import StoredHistory, batches_in, open_at_digest, replay_range
 from recorders.journal.stores.base import Store
+
+__all__ = ["ProcessReader", "Scanner", "batches_in", "read_batches"]
 
 _CHUNK = 4 << 20
 _NAMED_DAMAGE = 5
@@ -48,15 +51,6 @@ class Scanner:
         self.offset += length
 
 
-def batches_in(frames: Iterable[Frame]) -> Iterator[Batch]:
-    for frame in frames:
-        if frame.kind == format.BATCH:
-            try:
-                yield format.decode_batch(frame.payload)
-            except ValueError:
-                continue
-
-
 def read_batches(store: Store, name: str, size: int) -> Iterator[Batch]:
     """Yields every intact batch of a file."""
     scanner = Scanner(store, name)
@@ -66,25 +60,16 @@ def read_batches(store: Store, name: str, size: int) -> Iterator[Batch]:
         yield from batches_in(frames)
 
 
-def _replay(store: Store, name: str, start: int, end: int) -> tuple[bytes, Iterable[Batch]]:
-    """Returns the state and batches of a range that begins with a rollup or the header."""
-    frames = list(format.frames(store.read(name, start, end - start)))
-    if frames and frames[0].kind == format.ROLLUP:
-        with contextlib.suppress(ValueError):
-            rollup = format.decode_rollup(frames[0].payload)[0]
-            validate.state(restore(rollup.state), rollup)
-            return rollup.state, batches_in(frames)
-    return snapshot(State()), batches_in(frames)
-
-
 class ProcessReader:
     """One process's journal, and the tails that others wrote for it after its death."""
 
     def __init__(self, store: Store, name: str, run: str, *, bounded: bool = False) -> None:
         self._store = store
         self._bounded = bounded
-        self._new = partial(Timeline, bounded=bounded)
-        self.timeline = self._new(file_names.header_from_name(name, run))
+        self._name = name
+        self._run = run
+        #: What lies before the digest, if reading began at one.
+        self._history: StoredHistory | None = None
         #: Sizes by name, as last read: the journal, then the tails in order.
         self.files: dict[str, int] = {}
         #: Batches that are in no file: the ring of a live process, or one that could not be saved.
@@ -103,6 +88,20 @@ class ProcessReader:
         self._lost_at_end = 0
         #: The sizes of all its files at the last look, whatever they hold.
         self.listed: Mapping[str, int] = {}
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        """What has been read. Until a header is found, the file's name stands in for one."""
+        return Timeline(file_names.header_from_name(self._name, self._run), bounded=self._bounded)
+
+    @property
+    def _has_records(self) -> bool:
+        return "timeline" in vars(self) and self.timeline.state.next > 0
+
+    @property
+    def has_unusable_digest(self) -> bool:
+        """Whether damage was met behind the digest, so that the journal must be read whole."""
+        return self._history is not None and self._history.has_failed
 
     @property
     def has_tail(self) -> bool:
@@ -126,9 +125,34 @@ class ProcessReader:
 
     def outdated(self, files: Mapping[str, int]) -> bool:
         """Says whether one of its files was cut or deleted, or a gap may now be filled."""
-        if self._lost_at_end and files != self.listed:
+        if self.has_unusable_digest or (self._lost_at_end and files != self.listed):
             return True
         return any(files.get(name, 0) < scanner.offset for name, scanner in self._scanners.items())
+
+    def skip_to_digest(self, files: Mapping[str, int], location: str) -> int:
+        """Begins at the journal's last digest, if it has one and nothing has been read yet.
+
+        Args:
+            files: The sizes of the process's journal and tails.
+            location: The store's location, for the message about a journal of a later format.
+
+        Returns:
+            How many bytes were passed over.
+        """
+        if self._scanners or self._has_records or self._bounded:
+            return 0
+        opened = open_at_digest(self._store, self._name, files.get(self._name, 0), location)
+        if opened is None:
+            return 0
+        self.timeline, self._history = opened
+        last = self._history.last
+        self._has_header = True
+        self._anchor = (last.start, last.end)
+        self._saved = self.timeline.state.next
+        self._intact[self._name] = last.end
+        self._scanners[self._name] = Scanner(self._store, self._name)
+        self._scanners[self._name].offset = last.end
+        return last.end
 
     def read(self, files: Mapping[str, int], progress: Callable[[int], object]) -> None:
         """Reads on, up to these sizes of the process's journal and tails."""
@@ -145,8 +169,8 @@ class ProcessReader:
 
     def set_header(self, header: Header) -> None:
         """Uses this header, unless one was found already or records have been read."""
-        if not self._has_header and not self.timeline.state.next:
-            self.timeline = self._new(header)
+        if not self._has_header and not self._has_records:
+            self.timeline = Timeline(header, bounded=self._bounded)
             self._has_header = True
 
     def feed(self, batch: Batch) -> None:
@@ -222,19 +246,20 @@ class ProcessReader:
                 if rollup.mark.rows != rows:
                     raise ValueError("its steps do not add up")
                 rollups.append(
-                    (rollup, partial(_replay, self._store, scanner.name, anchor[0], here[0]))
+                    (rollup, partial(replay_range, self._store, scanner.name, anchor[0], here[0]))
                 )
                 position = frame.end
                 anchor = here
                 reached = rollup.after
             if rollups:
-                validate.state(restore(rollups[-1][0].state), rollups[-1][0])
-            self.timeline.adopt(rollups)
+                state = restore(rollups[-1][0].state, is_leader=self.timeline.job.leader)
+                validate.state(state, rollups[-1][0])
+                self.timeline.adopt(rollups, state)
         except ValueError:
             self._trust_rollups = False
             return start
         if rollups:
-            self._anchor = anchor
+            self._anchor_at(*anchor, rollups[-1][0])
             self._saved = reached[0]
             self._intact[scanner.name] = anchor[1]
         return position
@@ -276,10 +301,19 @@ class ProcessReader:
         except ValueError:
             agreed = False
         if agreed and self._anchor and not self._bounded:
-            self.timeline.roll_up(partial(_replay, self._store, name, self._anchor[0], start))
+            self.timeline.roll_up(partial(replay_range, self._store, name, self._anchor[0], start))
         else:
             self.timeline.roll_up()
-        self._anchor = (start, end) if agreed else None
+        self._anchor = None
+        if agreed:
+            self._anchor_at(start, end, rollup)
+
+    def _anchor_at(self, start: int, end: int, rollup: Rollup) -> None:
+        """Notes that the timeline has just been rolled up as far as the rollup that lies there."""
+        self._anchor = (start, end)
+        if self._history and isinstance(self.timeline, DigestedTimeline) and not self._damage:
+            self._history.extend(start, end, rollup)
+            self.timeline.note_history_extended()
 
 
 def _order(name: str) -> int:

@@ -11,6 +11,7 @@ from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.events import Entry
 from recorders.journal import file_names, format
+from recorders.journal.digest import DigestWriter
 from recorders.journal.stores.base import Store
 
 
@@ -19,18 +20,26 @@ class FrameWriter:
 
     def __init__(self, header: Header) -> None:
         self.timeline = Timeline(header, bounded=True)
+        self._digests = DigestWriter(self.timeline)
+        #: How many bytes have followed the header, and the CRC-32 of those since the last rollup.
+        self._offset = 0
         self._covered = 0
 
     def add(self, batch: Batch) -> bytes:
         """Returns the frames to append for this batch."""
         data = format.encode_batch(batch)
         self._covered = zlib.crc32(data, self._covered)
+        self._offset += len(data)
         self.timeline.feed(batch)
-        return data + self.rollup() if self.timeline.due else data
+        return data + self.rollup(is_last=False) if self.timeline.due else data
 
-    def rollup(self) -> bytes:
+    def rollup(self, *, is_last: bool = True) -> bytes:
         """Returns the frame of a rollup of everything since the last one."""
-        data = format.encode_rollup(self.timeline.roll_up(), self._covered)
+        rollup = self.timeline.roll_up()
+        trailer = self._digests.trailer(rollup, self._offset, is_last=is_last)
+        data = format.encode_rollup(rollup, self._covered, trailer)
+        self._digests.note_written(rollup, self._offset, len(data))
+        self._offset += len(data)
         self._covered = 0
         return data
 

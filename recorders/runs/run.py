@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from datetime import datetime
+from typing import TypeVar
 
 from recorders.analysis.diagnosis.ranks import RankKey
 from recorders.analysis.goodput.attempts import RankLedger
@@ -18,6 +19,7 @@ from recorders.errors import ConfigError, JournalError
 from recorders.events import Entry
 from recorders.interchange.timestamps import parse_time
 from recorders.job.model import Job
+from recorders.journal.history import UnusableDigestError
 from recorders.journal.processes import Process, Processes
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
@@ -28,16 +30,29 @@ Location = str | os.PathLike[str]
 Moment = float | datetime | str | None
 Interval = tuple[Moment, Moment]
 _MAX_DAMAGE_WARNINGS = 20
+#: After this many journals have proved damaged behind their digests, all are read whole.
+_MAX_UNUSABLE_DIGESTS = 8
+_Answer = TypeVar("_Answer")
 
 
 class Run:
     """A run's directory. Each `refresh` reads only what is new."""
 
-    def __init__(self, location: Location | Store, *, earlier_runs: int = 0) -> None:
-        """With `earlier_runs`, goes back that many among the runs that used this name."""
+    def __init__(
+        self, location: Location | Store, *, earlier_runs: int = 0, read_all: bool = False
+    ) -> None:
+        """Read nothing yet.
+
+        Args:
+            location: The run's directory.
+            earlier_runs: How far to go back among the runs that used this name.
+            read_all: Read every byte. Otherwise a large run is read from its journals' ends, and
+                the rest on demand, so what looks into a timeline should go through `answer`.
+        """
         self.store = open_store(location) if isinstance(location, str | os.PathLike) else location
         self.earlier_runs = earlier_runs
-        self._reader = Processes(self.store)
+        self.read_all = read_all
+        self._reader = Processes(self.store, use_digests=not read_all)
         #: Every process that has a journal here, those of earlier runs too.
         self.processes: list[Process] = []
         self._ranks: dict[RankKey, RankLedger] | None = None
@@ -54,6 +69,16 @@ class Run:
         except OSError as error:
             raise JournalError(f"Cannot read {self.store.location}: {error}") from error
         return self
+
+    def answer(self, question: Callable[[Run], _Answer]) -> _Answer:
+        """Return `question(self)`. If it meets damage behind a digest, read that and ask again."""
+        for _ in range(_MAX_UNUSABLE_DIGESTS):
+            try:
+                return question(self)
+            except UnusableDigestError:
+                self.refresh()
+        self._reader = Processes(self.store)
+        return question(self.refresh())
 
     @property
     def name(self) -> str:
@@ -98,6 +123,12 @@ class Run:
         if unknown := rates.keys() - {item.name for item in fields(Rates)}:
             known = ", ".join(item.name for item in fields(Rates))
             raise ConfigError(f"Unknown rate {min(unknown)!r}. The rates are {known}.")
+        intervals = list(exclude)
+        return self.answer(lambda run: run._summary(since, until, intervals, rates))
+
+    def _summary(
+        self, since: Moment, until: Moment, exclude: list[Interval], rates: dict[str, float | None]
+    ) -> Summary:
         leader = self.leader
         warnings = [warning for process in self.processes for warning in process.warnings()]
         if len(warnings) > _MAX_DAMAGE_WARNINGS:
@@ -176,6 +207,7 @@ def summarize(
     until: Moment = None,
     *,
     exclude: Iterable[Interval] = (),
+    read_all: bool = False,
     **rates: float | None,
 ) -> Summary:
     """Return the summary that `recorders report` shows, for a finished or a running job.
@@ -185,6 +217,7 @@ def summarize(
         since: The start of a window: epoch seconds, a datetime or RFC 3339 text.
         until: The end of the window, in the same forms.
         exclude: Pairs of a start and an end, such as a planned outage, that count as no time.
+        read_all: Read every byte of a large run too, which finds damage wherever it is.
         **rates: Values such as `price_per_hour` or `tokens_per_step`, which replace those in the
             job's config.
 
@@ -192,7 +225,7 @@ def summarize(
         JournalError: The directory holds no journal, or cannot be read.
         ConfigError: An argument cannot be used.
     """
-    return Run(run_dir).refresh().summary(since, until, exclude=exclude, **rates)
+    return Run(run_dir, read_all=read_all).refresh().summary(since, until, exclude=exclude, **rates)
 
 
 def read_entries(run_dir: Location) -> Iterator[tuple[Job, Entry]]:

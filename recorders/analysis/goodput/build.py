@@ -49,6 +49,7 @@ def build_rank_ledger(
 
     intervals, warnings = in_turn(timelines)
     attempts = [attempt for interval in intervals for attempt in _attempts(interval)]
+    is_leader = within is None
     if within:
         attempts = [a for a in attempts if within[0] <= a.epoch_ns(a.start.time) < within[1]]
     else:
@@ -60,7 +61,8 @@ def build_rank_ledger(
     attempts[0].gap = 0
     attempts[0].launch_ns = 0
     judge = StallJudge(attempts)
-    waste = charge_waste(attempts)
+    # Goodput is the leader's. Another rank's waste would have to be fetched, and is never shown.
+    waste = charge_waste(attempts) if is_leader else Waste()
     warnings += dict.fromkeys(w for attempt in attempts for w in attempt.timeline.state.warnings)
     ledger = RankLedger(
         attempts=attempts,

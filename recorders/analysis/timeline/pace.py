@@ -60,6 +60,16 @@ class Pace(NamedTuple):
         return [found[place] if place < len(found) else missing for found in figures]
 
 
+class ForgottenPace(NamedTuple):
+    """What is left of the steps that a bounded timeline has forgotten."""
+
+    #: How many steps those are.
+    steps: int
+    #: In the order of a sample's figures.
+    names: list[str]
+    samples: dict[int, Sample]
+
+
 class PaceSampler:
     """Takes samples when they are asked for, or before a bounded timeline forgets their steps."""
 
@@ -92,6 +102,19 @@ class PaceSampler:
                 self._rollup_starts.popleft()
             latest_steps = (_LATEST_SAMPLES + 1) * SAMPLE_STEPS
             self.forget(min(self._rollup_starts[0], self._rolled_steps - latest_steps))
+
+    def forgotten(self) -> ForgottenPace:
+        """Return the samples that can no longer be taken from the parts that are kept."""
+        end = self._forgotten_steps // SAMPLE_STEPS
+        samples = {number: kept for number, kept in self._taken.items() if number < end}
+        return ForgottenPace(self._forgotten_steps, list(self.names), samples)
+
+    def resume(self, forgotten: ForgottenPace, first_index: int) -> None:
+        """Carry on from another sampler. The next rollup to be added begins at that step index."""
+        self.names = {name: place for place, name in enumerate(forgotten.names)}
+        self._taken = dict(forgotten.samples)
+        self._forgotten_steps = forgotten.steps
+        self._rolled_steps = first_index
 
     def revise(self, index: int) -> None:
         """Drop the samples from a step index on, because more has been recorded about them."""

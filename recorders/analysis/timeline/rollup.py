@@ -33,6 +33,10 @@ class Part(NamedTuple):
     nanoseconds: array[float]
 
 
+#: By name: the pieces of a phase or section, each with the step index that it counts from.
+Pieces = dict[str, list[tuple[int, Part]]]
+
+
 class Rollup(NamedTuple):
     """The result of the records since the previous rollup, and the state after them."""
 
@@ -50,6 +54,11 @@ class Rollup(NamedTuple):
     #: indexes count from this rollup's first step.
     parts: dict[str, Part]
     state: bytes
+
+    @property
+    def first_index(self) -> int:
+        """The index of its first step among all that the process has finished."""
+        return self.mark.rows - len(self.owns)
 
 
 #: Returns the state before a rollup's records, and their batches.

@@ -5,16 +5,18 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from recorders._encoding import RECORD, Batch
 from recorders.analysis.timeline import histogram, recurring, stall_archive, stall_rule
+from recorders.analysis.timeline.block_sums import AttemptBlocks, BlockSums, summed_ranges
 from recorders.analysis.timeline.dispatch import RecordDispatcher
 from recorders.analysis.timeline.header import Header
-from recorders.analysis.timeline.pace import Pace, PaceSampler
+from recorders.analysis.timeline.pace import ForgottenPace, Pace, PaceSampler
 from recorders.analysis.timeline.past_totals import PastTotals
 from recorders.analysis.timeline.readings import Readings, is_readings_note
-from recorders.analysis.timeline.rollup import AMOUNT, SECTION, Note, Part, Replay, Rollup
+from recorders.analysis.timeline.rollup import SECTION, Note, Part, Pieces, Replay, Rollup
 from recorders.analysis.timeline.span_tracker import SpanTracker
 from recorders.analysis.timeline.state import (
     STEP,
@@ -64,6 +66,11 @@ class Liveness:
     stacks: str = ""
 
 
+def _kept(state: bytes, batches: list[Batch]) -> tuple[bytes, list[Batch]]:
+    """Serve as a `Replay` that, unlike a closure, can be sent to another process."""
+    return state, batches
+
+
 class Timeline:
     """The state of one process, the columns of its steps, and its totals at every rollup.
 
@@ -71,10 +78,18 @@ class Timeline:
     interpolates there. A reader's forgets nothing. All times are on the process's monotonic clock.
     """
 
-    def __init__(self, header: Header, *, bounded: bool = False) -> None:
+    def __init__(
+        self,
+        header: Header,
+        *,
+        bounded: bool = False,
+        state: State | None = None,
+        state_snapshot: bytes = b"",
+    ) -> None:
+        """Begin with no records, or with a restored state and the snapshot that it came from."""
         self.header = header
         self.bounded = bounded
-        self._use(State())
+        self._use(state or State())
         #: Set by `observe`: its liveness, and how far what the process did is known.
         self.liveness = Liveness()
         self.seen = 0
@@ -84,13 +99,16 @@ class Timeline:
         #: For the ledger, which keeps here what it need not work out again for the next summary.
         self.ledger_cache: Any = None
         self._columns = StepColumns(keep_parts=not bounded)
+        #: The sums of steps, and what is yet to be added: each rollup's step indexes and parts.
+        self._blocks = AttemptBlocks()
+        self._unsummed: list[tuple[range, Mapping[str, Part]]] = []
         self._pace = PaceSampler(self.owns, bounded=bounded)
         #: For the diagnosis, which keeps here what it found in samples that have not changed.
         self.pace_cache: dict[Any, Any] = {}
         self._notes: list[Note] = []
         self._past = PastTotals(header.limits)
         #: At the last rollup: the state, `reached`, and the time.
-        self._rolled_state = snapshot(self.state)
+        self._rolled_state = state_snapshot or snapshot(self.state)
         self._rolled_reached = (0, 0)
         self._rolled_ns = 0
         #: Since the last rollup: the batches, and the notes of archived stalls and readings.
@@ -208,17 +226,22 @@ class Timeline:
         tracker.jumps = []
         self._pending = []
         self._archive_notes = []
-        self._add(rollup, replay or (lambda: (state_before, batches)))
+        self._add(rollup, replay or partial(_kept, state_before, batches))
         self._continue_from(rollup)
         if self.bounded:
             self._forget(sum(map(len, batches)))
         return rollup
 
-    def adopt(self, rollups: Sequence[tuple[Rollup, Replay]]) -> None:
-        """Take rollups in place of their records. On ValueError, nothing was taken."""
+    def adopt(self, rollups: Sequence[tuple[Rollup, Replay]], state: State | None = None) -> None:
+        """Take rollups in place of their records. On ValueError, nothing was taken.
+
+        Args:
+            rollups: The next rollups, each with the means to get its records.
+            state: The state of the last of them, if the caller has restored it already.
+        """
         if not rollups:
             return
-        state = restore(rollups[-1][0].state, is_leader=self.job.leader)
+        state = state or restore(rollups[-1][0].state, is_leader=self.job.leader)
         archived = [
             (note.attempt, stall)
             for rollup, _ in rollups
@@ -242,6 +265,7 @@ class Timeline:
 
     def keep_rows(self, rows: int) -> None:
         """Forget the columns of all but that many steps, once there are half as many again."""
+        self._sum_up()
         self._pace.forget(self.step_count - rows)
         self._columns.keep(rows)
 
@@ -262,8 +286,9 @@ class Timeline:
         return self._dispatcher.amount_parts if self.job.leader else {}
 
     def _add(self, rollup: Rollup, replay: Replay | None) -> None:
-        spans = {name: part for name, part in rollup.parts.items() if not name.startswith(AMOUNT)}
-        self._columns.add(rollup._replace(parts=spans))
+        self._columns.add(rollup)
+        if not self.bounded:
+            self._unsummed.append((range(rollup.first_index, rollup.mark.rows), rollup.parts))
         if self.job.leader:
             self._pace.add(len(rollup.owns), rollup.parts)
         self._notes += [
@@ -357,12 +382,51 @@ class Timeline:
         """
         return self._columns.jumps(self._tracker.jumps)
 
-    def parts(self) -> dict[str, list[tuple[int, Part]]]:
+    def parts(self) -> Pieces:
         """Return the pieces of each phase and section, with the step index that each counts from.
 
         A bounded timeline has only those since its last rollup.
         """
         return self._columns.parts(self._fresh_parts())
+
+    def columns(self) -> tuple[array[int], Pieces]:
+        """Return `owns()` and `parts()`, with one pass over whatever is not in memory."""
+        return self.owns(), self.parts()
+
+    def long_section(self, index: int, least_ns: int) -> str | None:
+        """Return the first section that once took at least that long in a step that is kept."""
+        parts = self._parts_of_step(index) if index >= self.first_row else []
+        long = {name for name, length_ns in parts if length_ns >= least_ns}
+        return next((name for name in self.state.sections if SECTION + name in long), None)
+
+    def _parts_of_step(self, index: int) -> list[tuple[str, float]]:
+        return self._columns.parts_of_step(index, self._fresh_parts())
+
+    def block_sums(self, steps: range) -> BlockSums:
+        """Return the sums of the steps of one attempt, which have those indexes."""
+        if self.bounded or steps not in summed_ranges(self.state.attempts, self.step_count):
+            blocks = BlockSums()
+            blocks.add(steps, self.first_row, *self.columns())
+            return blocks
+        self._sum_up()
+        blocks = self._blocks.by_start.get(steps.start) or BlockSums()
+        fresh_ns = self._tracker.steps.owns
+        first_index = self._columns.end_index
+        fresh = {name: [(first_index, part)] for name, part in self._fresh_parts().items()}
+        if fresh or fresh_ns:
+            blocks = blocks.copy()
+            blocks.add(steps, first_index, fresh_ns, fresh)
+        return blocks
+
+    def _sum_up(self) -> None:
+        for steps, parts in self._unsummed:
+            self_ns = self._columns.self_ns(steps.start, steps.stop, ())
+            self._blocks.add(self.state.attempts, steps.start, self_ns, parts)
+        self._unsummed.clear()
+
+    def forgotten_pace(self) -> ForgottenPace:
+        """Return the samples of the steps that a bounded timeline has forgotten."""
+        return self._pace.forgotten()
 
     def pace(self, steps: range) -> Pace:
         """Return a bounded sample of the steps with those indexes. Only a leader has one."""

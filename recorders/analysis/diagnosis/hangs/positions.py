@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from weakref import WeakKeyDictionary
 
 from recorders._encoding import NO_STEP
@@ -16,7 +15,6 @@ from recorders.analysis.diagnosis.ranks import RankAttempt
 from recorders.analysis.goodput.attempts import AttemptLedger, Stall
 from recorders.analysis.timeline import stall_rule
 from recorders.analysis.timeline.dispatch import Note
-from recorders.analysis.timeline.rollup import SECTION
 from recorders.analysis.timeline.state import OTHER, STEP
 from recorders.analysis.timeline.timeline import Timeline
 
@@ -216,15 +214,4 @@ def _long_section(ledger: AttemptLedger, step: int, mono_ns: int, least_ns: int)
     end = ranges[index + 1].row if index + 1 < len(ranges) else ledger.end.rows
     numbering = ledger.timeline.numbering(steps)
     row = steps.row + bisect_left(range(steps.row, end), step, key=numbering)
-    for name, pieces in ledger.timeline.parts().items():
-        if not name.startswith(SECTION):
-            continue
-        # A section that is reported late is in a later piece.
-        near = max(0, bisect_right(pieces, row, key=itemgetter(0)) - 2)
-        for base, (rows, lengths) in pieces[near : near + 3]:
-            if max(lengths) >= least_ns and any(
-                base + offset == row and length >= least_ns
-                for offset, length in zip(rows, lengths, strict=True)
-            ):
-                return name.removeprefix(SECTION)
-    return None
+    return ledger.timeline.long_section(row, least_ns)

@@ -14,15 +14,23 @@ from recorders.analysis.diagnosis.evidence import Clue, Detection, RunView
 from recorders.analysis.diagnosis.ranks import RankAttempt
 from recorders.analysis.diagnosis.root_causes.explain import explain
 from recorders.analysis.diagnosis.stragglers.intermittent import Late, late_rows
-from recorders.analysis.diagnosis.stragglers.outliers import Slow, glaring_rows, slow_rows
+from recorders.analysis.diagnosis.stragglers.outliers import (
+    COST_SECONDS,
+    COST_SHARE,
+    Slow,
+    glaring_rows,
+    slow_rows,
+)
+from recorders.analysis.diagnosis.stragglers.screening import block_table, is_large, ranks_to_read
 from recorders.analysis.diagnosis.stragglers.step_table import (
-    LOADING,
     Floats,
     Integers,
     Table,
+    groups,
     medians,
-    tables,
+    step_table,
 )
+from recorders.analysis.timeline.block_sums import LOADING
 from recorders.analysis.timeline.rollup import SECTION
 from recorders.analysis.timeline.state import STEP
 from recorders.summary import Finding
@@ -39,11 +47,9 @@ _PART_OF_STEP = 0.02
 #: The leader is allowed more, for it logs.
 _LEADER = 1.3
 #: A stretch is sustained if it lasts this long or is this share of the attempt. It must also cost
-#: as much as one of the last two.
+#: `COST_SECONDS` or `COST_SHARE`.
 _STRETCH_SECONDS = 10.0
 _STRETCH_SHARE = 0.15
-_COST_SECONDS = 60.0
-_COST_SHARE = 0.001
 #: What a glaring excess must cost, where the steps are too few for anything subtler.
 _GLARING_SECONDS = 2.0
 _PEERS = 16
@@ -75,8 +81,18 @@ def find_stragglers(run: RunView) -> list[Detection]:
     """Return the slow ranks and hosts, and warn of what could not be compared."""
     cases: defaultdict[tuple[object, ...], list[_Case]] = defaultdict(list)
     notes: dict[str, str] = {}
-    for table in tables(run.attempts, LEAST_STEPS):
-        notes[table.attempts[0].job.role] = _blind_spot(table)
+    unread_count = 0
+    for group in groups(run.attempts, LEAST_STEPS):
+        chosen = group
+        if is_large(group):
+            blocks = block_table(group)
+            notes[group[0].job.role] = _blind_spot(blocks)
+            chosen, more = ranks_to_read(blocks)
+            unread_count += more
+        if len(chosen) < 2:
+            continue
+        table = step_table(chosen, group)
+        notes[group[0].job.role] = _blind_spot(table)
         for case in _cases(table) if len(table.steps) >= LEAST_STEPS else ():
             job = case.attempt.job
             if case.late and case.late.is_scheduled and not _is_garbage_collection(case, run):
@@ -88,6 +104,10 @@ def find_stragglers(run: RunView) -> list[Detection]:
     if len(found) > _MOST_FINDINGS:
         run.warnings.append(
             f"Only the worst {_MOST_FINDINGS} of {len(found)} stragglers are listed."
+        )
+    if unread_count and found:
+        run.warnings.append(
+            f"Another {unread_count} rank(s) may be slow too. Only the worst were compared."
         )
     return found[:_MOST_FINDINGS]
 
@@ -171,24 +191,21 @@ def _steady_cases(table: Table) -> Iterator[_Case]:
     usual = usual[:: max(1, len(usual) // _PEERS)] or list(found)
     peers = [table.parts(row) for row in usual]
     own = _typical(table.series[-1][1][usual]) if table.synced else 0
-    by_host: defaultdict[str, list[int]] = defaultdict(list)
-    for row, attempt in enumerate(table.attempts):
-        by_host[attempt.job.host].append(row)
     told: set[int] = set()
     for slow, values in sorted(found.values(), key=lambda item: -_cost(table, item[0])):
         if slow.row in told:
             continue
         attempt = table.attempts[slow.row]
-        rows = by_host[attempt.job.host]
+        rows = table.rows_by_host[attempt.job.host]
         whole_host = None
-        if attempt.job.host and len(rows) > 1:
+        if attempt.job.host and table.host_sizes[attempt.job.host] > 1:
             window = values[:, slow.start : slow.end]
             beside = medians(window[rows] - medians(window[usual], 0), 1)
-            whole_host = len(by_host) > 1 and bool(
-                all(
-                    b > slow.excess / 2 or row in found for row, b in zip(rows, beside, strict=True)
-                )
+            is_all_read = len(rows) == table.host_sizes[attempt.job.host]
+            are_all_slow = all(
+                b > slow.excess / 2 or row in found for row, b in zip(rows, beside, strict=True)
             )
+            whole_host = len(table.host_sizes) > 1 and is_all_read and are_all_slow
         rows = rows if whole_host else [slow.row]
         told.update(rows)
         yield _Case(
@@ -231,7 +248,7 @@ def _sustained(table: Table, slow: Slow) -> bool:
     steps = _length(table, slow)
     every = int(table.counts[-1])
     lasted = steps * table.period >= _STRETCH_SECONDS or steps >= _STRETCH_SHARE * every
-    enough = min(_COST_SECONDS, _COST_SHARE * every * table.period)
+    enough = min(COST_SECONDS, COST_SHARE * every * table.period)
     return lasted and _cost(table, slow) >= enough
 
 

@@ -5,13 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from recorders.analysis.diagnosis.ranks import RankKey, align_attempts
 from recorders.analysis.diagnosis.stragglers.detect import LEAST_STEPS
-from recorders.analysis.diagnosis.stragglers.step_table import Floats, Table, medians, tables
+from recorders.analysis.diagnosis.stragglers.screening import block_table, is_large
+from recorders.analysis.diagnosis.stragglers.step_table import (
+    Floats,
+    Table,
+    groups,
+    medians,
+    step_table,
+)
 from recorders.analysis.goodput.attempts import RankLedger
 
 #: A column has at least this many steps, so that one unlucky step does not colour it.
@@ -49,7 +56,11 @@ def heat_map(
         return None
     if leader is None:
         leader = min(ranks, key=lambda key: (not _is_leader(ranks[key]), key))
-    found = [table for table in tables(align_attempts(ranks, leader), LEAST_STEPS) if table.series]
+    tables = (
+        block_table(group) if is_large(group) else step_table(group, group)
+        for group in groups(align_attempts(ranks, leader), LEAST_STEPS)
+    )
+    found = [replace(table, known_parts={}) for table in tables if table.series]
     if not found:
         return None
     # The first role's steps make the columns, and the other roles' fall into them by time.
@@ -60,7 +71,9 @@ def heat_map(
     order = np.argsort(times, kind="stable")
     times = times[order]
     steps = np.concatenate([table.steps for table in leading])[order]
-    count = max(1, min(max_columns, len(times) // _STEPS_IN_COLUMN))
+    last_steps = np.concatenate([table.last_steps for table in leading])[order]
+    block_count = int(np.count_nonzero(steps != last_steps))
+    count = max(1, min(max_columns, block_count + (len(times) - block_count) // _STEPS_IN_COLUMN))
     edges = np.linspace(0, len(times), count + 1).astype(int)
 
     jobs = {attempt.key: attempt.job for table in found for attempt in table.attempts}
@@ -86,7 +99,9 @@ def heat_map(
             labels.append(f"{label} ({min(hosts)})" if len(hosts) == 1 and min(hosts) else label)
             slowest = np.fmax.reduce(grid[[row_of[key] for key in chunk]])
             values.append([round(float(v), 3) if math.isfinite(v) else None for v in slowest])
-    spans = [(int(steps[start]), int(steps[end - 1])) for start, end in itertools.pairwise(edges)]
+    spans = [
+        (int(steps[start]), int(last_steps[end - 1])) for start, end in itertools.pairwise(edges)
+    ]
     return HeatMap(labels, [float(time) for time in times[edges[:-1]]], spans, values)
 
 

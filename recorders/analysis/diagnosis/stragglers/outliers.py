@@ -20,6 +20,9 @@ from recorders.analysis.diagnosis.stragglers.step_table import Floats, medians
 _CHANCE = 0.002
 _BLOCK = 8
 LEAST_STRETCH = 30
+#: A straggler costs at least this long, or this share of the attempt.
+COST_SECONDS = 60.0
+COST_SHARE = 0.001
 #: A stretch is picked for being slow, which flatters it, so it must clear the bar by more errors.
 _STRETCH_DOUBT = 3.0
 #: Where ranks differ for good, the bar rises to this many deviations, up to a limit.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from recorders.analysis.diagnosis.phrases import SYNC
 from recorders.analysis.diagnosis.ranks import RankAttempt
+from recorders.analysis.timeline.block_sums import LOADING
 from recorders.analysis.timeline.rollup import SECTION
 from recorders.analysis.timeline.state import STEP
 
@@ -20,10 +22,10 @@ Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-LOADING = "data_loading"
 #: A longer run is sampled, so that a table stays within these.
 _CELLS = 8_000_000
 _COLUMNS = 32_768
+_KEPT_CELLS = 4_000_000
 #: Multiples of the golden ratio, less their whole part, are spread evenly and never repeat.
 _GOLDEN_FRACTION = 0.6180339887
 _SERIES = 4
@@ -42,6 +44,8 @@ class Table:
     #: For each column: its place in the attempt, its step, and about when it began (epoch seconds).
     places: Integers
     steps: Integers
+    #: The same as `steps`, unless a column is the mean of a block of steps.
+    last_steps: Integers
     times: Floats
     #: For each column, how many steps came before it; and last, how many there are.
     counts: Integers
@@ -54,11 +58,22 @@ class Table:
     #: Without it, each is the time from the step's start to the end of one more part: a rank that
     #: waits in a part comes out of it no later than the rank that it waited for.
     series: list[tuple[tuple[str, ...], Floats]]
+    #: By row: results of `parts`, which may otherwise have to read a journal again.
+    known_parts: dict[int, dict[str, Floats]] = field(default_factory=dict)
+
+    @cached_property
+    def rows_by_host(self) -> dict[str, list[int]]:
+        rows: dict[str, list[int]] = {}
+        for row, attempt in enumerate(self.attempts):
+            rows.setdefault(attempt.job.host, []).append(row)
+        return rows
 
     def parts(self, row: int) -> dict[str, Floats]:
-        """One rank's time by part, in this table's columns."""
-        own = _Steps(self.attempts[row])
-        return own.parts(own.find(self.places, self.numbered))
+        """Return one rank's time by part, in this table's columns, which must be single steps."""
+        if row not in self.known_parts:
+            own = _Steps(self.attempts[row])
+            self.known_parts[row] = own.parts(own.find(self.places, self.numbered))
+        return self.known_parts[row]
 
 
 class _Steps:
@@ -89,10 +104,10 @@ class _Steps:
     def parts(self, index: Integers) -> dict[str, Floats]:
         """Data loading, each section, and under `STEP` the rest of the step."""
         count = len(self.rows)
-        owns = np.frombuffer(self._timeline.owns(self._first, self._first + count), np.int64)
+        self_ns, recorded = self._timeline.columns()
+        owns = np.frombuffer(self_ns, np.int64)[self._first - self._timeline.first_row :][:count]
         found: dict[str, Floats] = {LOADING: np.zeros(count)}
         timed = np.zeros(count, bool)
-        recorded = self._timeline.parts()
         for name, pieces in recorded.items():
             if name != LOADING and not name.startswith(SECTION):
                 continue
@@ -123,8 +138,8 @@ def medians(values: Floats, axis: int) -> Floats:
     return result
 
 
-def tables(attempts: Sequence[RankAttempt], least_steps: int) -> Iterator[Table]:
-    """One for each attempt of each role in which several ranks took that many steps."""
+def groups(attempts: Sequence[RankAttempt], least_steps: int) -> Iterator[list[RankAttempt]]:
+    """Yield the ranks of each attempt of each role in which several took that many steps."""
     by_role: defaultdict[str, list[RankAttempt]] = defaultdict(list)
     for attempt in attempts:
         ledger = attempt.ledger
@@ -133,24 +148,24 @@ def tables(attempts: Sequence[RankAttempt], least_steps: int) -> Iterator[Table]
     for role in by_role.values():
         for group in _together(role):
             if len(group) > 1:
-                yield _table(group)
+                yield group
 
 
 def _together(role: list[RankAttempt]) -> list[list[RankAttempt]]:
     """Groups the attempts that ran at the same time."""
-    groups: list[dict[int, RankAttempt]] = []
+    found: list[dict[int, RankAttempt]] = []
     end = 0
     for attempt in sorted(role, key=lambda attempt: attempt.start_ns):
         middle = (attempt.start_ns + attempt.progress_ns) // 2
-        if not groups or attempt.job.rank in groups[-1] or middle > end:
-            groups.append({})
-        groups[-1][attempt.job.rank] = attempt
-        end = max(end, attempt.progress_ns) if len(groups[-1]) > 1 else attempt.progress_ns
-    return [[group[rank] for rank in sorted(group)] for group in groups]
+        if not found or attempt.job.rank in found[-1] or middle > end:
+            found.append({})
+        found[-1][attempt.job.rank] = attempt
+        end = max(end, attempt.progress_ns) if len(found[-1]) > 1 else attempt.progress_ns
+    return [[group[rank] for rank in sorted(group)] for group in found]
 
 
-def _sums(attempts: Sequence[RankAttempt]) -> tuple[list[tuple[str, ...]], bool]:
-    """What to add up for each series, and whether waiting is marked."""
+def series_names(attempts: Sequence[RankAttempt]) -> tuple[list[tuple[str, ...]], bool]:
+    """Return what to add up for each series, and whether waiting is marked."""
     states = [attempt.ledger.timeline.state for attempt in attempts]
     used = Counter(
         name for state in states for name, s in state.sections.items() if s.count or s.owns
@@ -170,12 +185,17 @@ def _sums(attempts: Sequence[RankAttempt]) -> tuple[list[tuple[str, ...]], bool]
     return sums[: _SERIES - 1] + sums[_SERIES - 1 :][-1:], False
 
 
-def _table(attempts: list[RankAttempt]) -> Table:
-    sums, synced = _sums(attempts)
-    numbered = all(_Steps(attempt).rising for attempt in attempts)
-    # One that `watch` has trimmed no further than the rest, and that got as far as most.
+def model_of(attempts: list[RankAttempt]) -> RankAttempt:
+    """Return a rank that got as far as most, and that `watch` has trimmed no further than most."""
     spans = sorted(attempts, key=lambda m: m.ledger.end.rows - m.ledger.timeline.first_row)
-    model = spans[(len(spans) - 1) // 2]
+    return spans[(len(spans) - 1) // 2]
+
+
+def step_table(attempts: list[RankAttempt], everyone: list[RankAttempt]) -> Table:
+    """Return a table of the steps of some of the ranks that ran together."""
+    sums, synced = series_names(everyone)
+    numbered = all(_Steps(attempt).rising for attempt in attempts)
+    model = model_of(attempts)
     own = _Steps(model)
     parts = own.parts(np.arange(len(own.rows)))
     lengths = sum(parts.values(), np.zeros(len(own.rows)))
@@ -191,36 +211,44 @@ def _table(attempts: list[RankAttempt]) -> Table:
     places = own.places(numbered)[chosen]
 
     series = [(names, np.empty((len(attempts), len(places)), np.float32)) for names in sums]
+    known_parts = {}
     for row, attempt in enumerate(attempts if series else ()):
         steps = _Steps(attempt)
         found = steps.parts(steps.find(places, numbered))
+        if len(attempts) * len(places) * len(found) <= _KEPT_CELLS:
+            known_parts[row] = found
         for names, values in series:
             values[row] = sum(found[name] for name in names if name in found)
             if synced and STEP in names and SECTION + SYNC not in found:
                 values[row] = np.nan
-    times = _times(model, own, np.nan_to_num(lengths, nan=period))[chosen]
+    times = step_times(model, len(own.rows), np.nan_to_num(lengths, nan=period))[chosen]
     counts = np.append(0, np.append(chosen[1:], len(own.rows)))
     return Table(
         attempts=attempts,
-        rank_count=len(attempts),
-        host_sizes=Counter(attempt.job.host for attempt in attempts),
+        rank_count=len(everyone),
+        host_sizes=Counter(attempt.job.host for attempt in everyone),
         places=places,
         steps=own.steps[chosen],
+        last_steps=own.steps[chosen],
         times=times,
         counts=counts,
         period=period,
         synced=synced,
         numbered=numbered,
         series=series,
+        known_parts=known_parts,
     )
 
 
-def _times(attempt: RankAttempt, own: _Steps, lengths: Floats) -> Floats:
-    """The steps are spread evenly over the time between them, which no column keeps."""
+def step_times(attempt: RankAttempt, steps: int, lengths: Floats) -> Floats:
+    """Return about when each length began, where together they are an attempt's last steps.
+
+    They are spread evenly over the time between them, which no column keeps.
+    """
     ledger = attempt.ledger
     first = ledger.state.first_step_end or ledger.start
     whole = (ledger.progress - first.time) / 1e9
-    kept = whole * len(own.rows) / max(1, ledger.end.rows - first.rows)
+    kept = whole * steps / max(1, ledger.end.rows - first.rows)
     done = np.cumsum(lengths) - lengths
     result: Floats = attempt.progress_ns / 1e9 - kept * (1 - done / (lengths.sum() or 1))
     return result

@@ -1,0 +1,67 @@
+"""In a large job, sums over blocks of steps decide which ranks are compared step by step."""
+
+import numpy as np
+import pytest
+
+from recorders.analysis.diagnosis.stragglers import screening
+from recorders.analysis.diagnosis.stragglers.heatmap import heat_map
+from tests.support.rank_simulation import elapsed, job, ranks_of, timelines, verdict
+
+MARKS = ("data_loading", "sync")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _every_job_is_large(monkeypatch):
+    monkeypatch.setattr(screening, "LARGE_STEPS", 0)
+
+
+@pytest.mark.parametrize("ranks", [2, 96])
+def test_healthy_ranks_draw_no_finding(ranks):
+    assert verdict(*job(1, ranks, 600), marks=MARKS) == ([], [])
+
+
+@pytest.mark.parametrize("ranks", [2, 96])
+@pytest.mark.parametrize(("start", "end", "excess"), [(1, 600, 0.1), (300, 400, 0.15)])
+def test_a_slow_rank_is_found_with_its_steps(ranks, start, end, excess):
+    parts = job(2, ranks, 600, tail=0.005)
+    parts[1][1, start:end] += excess
+    (finding,), _ = verdict(*parts, marks=MARKS)
+    assert finding.rank == 1
+    assert finding.details["first_step"] == pytest.approx(start, abs=8)
+    assert finding.seconds == pytest.approx(excess * (end - start), rel=0.2)
+
+
+def test_a_late_rank_costs_only_what_the_unread_ranks_would_not_have_cost():
+    parts = job(3, 200, 500)
+    before = elapsed(parts)
+    parts[2][77] += 2 * (np.random.default_rng(3).random(500) < 0.1)
+    (finding,), _ = verdict(*parts, marks=MARKS)
+    assert (finding.rank, finding.details["intermittent"]) == (77, True)
+    assert finding.seconds == pytest.approx(elapsed(parts) - before, rel=0.2)
+
+
+def test_a_slow_host_is_one_finding():
+    parts = job(4, 96, 300)
+    parts[1][8:16] += 0.12
+    (finding,), _ = verdict(*parts, marks=MARKS)
+    assert (finding.details["whole_host"], finding.details["ranks"]) == (True, list(range(8, 16)))
+
+
+def test_slow_ranks_beyond_the_limit_are_counted_in_a_warning(monkeypatch):
+    monkeypatch.setattr(screening, "MAX_SUSPECTS", 8)
+    parts = job(5, 64, 200, tail=0)
+    parts[1][8:24] += 0.2
+    (finding,), (warning,) = verdict(*parts, marks=MARKS)
+    assert finding.details["whole_host"] and "Another 8 rank(s)" in warning
+
+
+def test_the_heat_map_shows_the_slow_stretch_from_blocks():
+    parts = job(6, 16, 640, tail=0)
+    parts[1][5, 320:] += 0.3
+    heat = heat_map(ranks_of(timelines(*parts)), max_columns=20)
+    values = np.array(heat.values)
+    assert (heat.steps[0][0], heat.steps[-1][1]) == (1, 639)
+    assert values[5, 10:] == pytest.approx(1.3, abs=0.05)
+    values[5, 10:] = 1
+    assert values == pytest.approx(1, abs=0.05)
