@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from recorders import ConfigError, measurement
 from recorders.events import PHASES
-from trainer_hooks._common.measured_loop import FetchListener, measured_iterator
+from trainer_hooks._common.measured_loop import FetchListener, MeasuredIterator, measured_iterator
 from trainer_hooks._common.optional_pickle import reduce_with_fallback
 from trainer_hooks._common.proxy import Proxy, proxy_for
 from trainer_hooks._common.session import Session
@@ -179,6 +179,8 @@ def _restore_proxy(iterable: Iterable[Any], saved: tuple[str, dict[str, Any]]) -
 
 class _StepPerItem:
     """Makes a step of the time from each item to the next fetch, outside the built-in phases."""
+
+    iterator_type = MeasuredIterator
 
     def __init__(self, steps: StepTracker, *, items_are_numbers: bool) -> None:
         self._steps = steps

@@ -122,13 +122,13 @@ class _Loader(Loop[_T]):
     @property
     def step(self) -> int | None:
         observer = self._observer
-        step = None if observer is None else observer.latest_step
+        step = None if observer is None else observer.rules.latest_step
         return None if observer is None or step is None else step - observer.numbers.correction
 
     def log(self, /, **values: Any) -> None:
         observer = self._observer
         if observer is not None:
-            observer.steps.log(observer.latest_step, values)
+            observer.steps.log(observer.rules.latest_step, values)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_observer": None}

@@ -101,20 +101,18 @@ class EventQueue:
         self._poller_sleeps = False
         self._was_used = False
         #: The time of the latest event that was written.
-        self._latest_ns = 0
+        self.latest_ns = 0
         #: How long the device took over its latest pieces of work.
         self._lengths_ns: deque[int] = deque([0], maxlen=4)
 
     def record(self, event: Event, step: int | None = None) -> None:
-        """Records an event that has no name and no values."""
-        if event in _UNOBSERVED:
-            if event is _START_STEP:
-                self.thread = get_ident()
-            if self.is_direct or not self.advance():
-                measurement.record(event, step)
-                self._latest_ns = monotonic_ns()
-                return
-        self.add(event, step)
+        """Records the start or the end of a step or of data loading, with no values."""
+        if self.is_direct or not self.advance():
+            # It writes these events without asking the observer, which would queue them again.
+            measurement.record(event, step)
+            self.latest_ns = monotonic_ns()
+        else:
+            self.add(event, step)
 
     def add(
         self,
@@ -134,11 +132,19 @@ class EventQueue:
             at_ns: When the host reached it, if that was earlier than now.
             device_event: A result of `place_timed` that it must wait for.
         """
+        host_ns = monotonic_ns() if at_ns is None else at_ns
+        if self.is_direct and device_event is None and event is not None:
+            host_ns = max(host_ns, self.latest_ns)
+            if event is not _VALUES:
+                self.latest_ns = host_ns
+            thread = None if self.thread == get_ident() else self.thread
+            measurement.record_at(host_ns, event, step, on_thread=thread, **values)
+            return
         pending = PendingEvent(
             event=event,
             step=step,
             values=values,
-            host_ns=monotonic_ns() if at_ns is None else at_ns,
+            host_ns=host_ns,
             thread=self.thread,
             device_event=device_event,
         )
@@ -152,9 +158,9 @@ class EventQueue:
     def log(self, step: int | None, values: Mapping[str, Any]) -> None:
         """Records a step's values."""
         if self.is_direct or self._is_other_thread():
-            measurement.record(Event.VALUES, step, **loggable(values))
+            measurement.record(_VALUES, step, **loggable(values))
         else:
-            self._append(self._now(Event.VALUES, step, loggable(values)), advance=False)
+            self._append(self._now(_VALUES, step, loggable(values)), advance=False)
 
     def end_steps(
         self,
@@ -165,7 +171,7 @@ class EventQueue:
     ) -> None:
         """Ends `count` steps, up to `last`, when the device is done. They share the time evenly."""
         clock = self.clock
-        pending = self._now(Event.END_STEP, last, loggable(values) if values else _NO_VALUES)
+        pending = self._now(_END_STEP, last, loggable(values) if values else _NO_VALUES)
         pending.step_count = count
         if clock is None:
             self._append(pending)
@@ -302,7 +308,7 @@ class EventQueue:
             _record(pending, pending.host_ns)
             return
         if self.is_direct and pending.device_event is None and not pending.doubtful:
-            self._write(pending, max(pending.host_ns, self._latest_ns))
+            self._write(pending, max(pending.host_ns, self.latest_ns))
             return
         with self._lock:
             self.is_direct = False
@@ -319,7 +325,7 @@ class EventQueue:
         if pending.doubtful and monotonic_ns() - pending.host_ns < _DOUBT_NS:
             return None
         if pending.device_event is None or self.clock is None:
-            return max(pending.host_ns, self._latest_ns)
+            return max(pending.host_ns, self.latest_ns)
         if pending.device_event is _NEXT_LOOK:
             return monotonic_ns()
         try:
@@ -328,18 +334,18 @@ class EventQueue:
             passed_ns = monotonic_ns()
         if passed_ns is None:
             return None
-        self._lengths_ns.append(passed_ns - self._latest_ns)
-        return max(passed_ns, self._latest_ns)
+        self._lengths_ns.append(passed_ns - self.latest_ns)
+        return max(passed_ns, self.latest_ns)
 
     def _write(self, pending: PendingEvent, at_ns: int) -> None:
-        began_ns = self._latest_ns
-        if pending.event is not Event.VALUES:
-            self._latest_ns = at_ns
-        if pending.step is not None:
+        began_ns = self.latest_ns
+        if pending.event is not _VALUES:
+            self.latest_ns = at_ns
+        if pending.step_count > 1 and pending.step is not None:
             for index in range(1, pending.step_count):
                 between_ns = began_ns + (at_ns - began_ns) * index // pending.step_count
                 step = pending.step - pending.step_count + index
-                measurement.record_at(between_ns, Event.END_STEP, step, on_thread=pending.thread)
+                measurement.record_at(between_ns, _END_STEP, step, on_thread=pending.thread)
                 measurement.record_at(between_ns, _START_STEP, step + 1, on_thread=pending.thread)
         _record(pending, at_ns)
 
@@ -371,7 +377,7 @@ class EventQueue:
     def _poll_interval_seconds(self) -> float:
         """Returns a hundredth of the wait so far, or more while the work cannot be nearly done."""
         with self._lock:
-            waited_ns = monotonic_ns() - self._latest_ns
+            waited_ns = monotonic_ns() - self.latest_ns
             interval_ns = max(waited_ns / 100, 0.9 * min(self._lengths_ns) - waited_ns)
         return min(max(interval_ns / 1e9, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
 
@@ -389,10 +395,8 @@ class EventQueue:
 
 # Looking a member up on an enum costs a good part of what recording it does.
 _START_STEP = Event.START_STEP
-#: `measurement.record` writes these without asking the observer, which would queue them again.
-_UNOBSERVED = frozenset(
-    {_START_STEP, Event.END_STEP, Event.START_DATA_LOADING, Event.END_DATA_LOADING}
-)
+_END_STEP = Event.END_STEP
+_VALUES = Event.VALUES
 
 
 @guarded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,10 @@ from trainer_hooks._common.proxy import can_claim_class
 
 class FetchListener(Protocol):
     """What a hook hears from its iterators. An `epoch` is a number that names one of them."""
+
+    @property
+    def iterator_type(self) -> type[MeasuredIterator]:
+        """The class of its iterators."""
 
     def fetching(self) -> None:
         """The loop starts to wait for the loader."""
@@ -42,11 +47,13 @@ def measured_iterator(iterable: Iterable[Any], listener: FetchListener) -> Itera
         iterator = iter(iterable)
     finally:
         listener.fetched_nothing()
-    kind = _SizedIterator if hasattr(type(iterator), "__len__") else _Iterator
+    kind = listener.iterator_type
+    if hasattr(type(iterator), "__len__"):
+        kind = _with_length(kind)
     return kind(iterator, listener)
 
 
-class _Iterator:
+class MeasuredIterator:
     """Has the attributes of the loader's own iterator, and like it goes on after an error."""
 
     __slots__ = ("__weakref__", "_code", "_epoch", "_is_running", "_iterator", "_listener")
@@ -58,7 +65,7 @@ class _Iterator:
         self._is_running = False
         self._code: CodeType | None = None
 
-    def __iter__(self) -> _Iterator:
+    def __iter__(self) -> MeasuredIterator:
         return self
 
     def __next__(self) -> Any:
@@ -67,25 +74,31 @@ class _Iterator:
         try:
             item = next(self._iterator)
         except BaseException as error:
-            self._is_running = False
-            listener.fetched_nothing()
-            if isinstance(error, StopIteration):
-                listener.exhausted(self._epoch)
-                raise
-            # Passing through the measurement's own block is what names the phase in a finding.
-            with measurement.phase("data_loading"):
-                raise
+            self._fetch_failed(error)
+            raise
         if not self._is_running:
             self._is_running = True
             self._code = loop_code()
         listener.fetched(self._epoch, item)
         return item
 
+    def _fetch_failed(self, error: BaseException) -> None:
+        """Ends the wait. The caller raises the error again."""
+        self._is_running = False
+        self._listener.fetched_nothing()
+        if isinstance(error, StopIteration):
+            self._listener.exhausted(self._epoch)
+            return
+        # Passing through the measurement's own block is what names the phase in a finding.
+        block = measurement.phase("data_loading")
+        block.__enter__()
+        block.__exit__(type(error), error, error.__traceback__)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._iterator, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _Iterator.__slots__:
+        if name in MeasuredIterator.__slots__:
             object.__setattr__(self, name, value)
         else:
             setattr(self._iterator, name, value)
@@ -113,8 +126,8 @@ class _Iterator:
             self._listener.abandoned(self._epoch)
 
 
-class _SizedIterator(_Iterator):
-    __slots__ = ()
-
-    def __len__(self) -> int:
-        return len(self._iterator)  # type: ignore[arg-type]
+@functools.cache
+def _with_length(kind: type[MeasuredIterator]) -> type[MeasuredIterator]:
+    """Returns the subclass for iterators that have a length."""
+    body = {"__slots__": (), "__len__": lambda self: len(self._iterator)}
+    return type(kind.__name__, (kind,), body)

@@ -24,6 +24,8 @@ _START_STEP = Event.START_STEP
 _END_STEP = Event.END_STEP
 _START_DATA = Event.START_DATA_LOADING
 _END_DATA = Event.END_DATA_LOADING
+_START_SECTION = Event.START_SECTION
+_END_SECTION = Event.END_SECTION
 
 #: How often a device event is placed on an idle device, to tie its clock to the host's.
 _TIE_INTERVAL_NS = 100_000_000
@@ -139,10 +141,10 @@ class StepTracker:
         events = self.events
         if events.open_phases:  # The start of a step ends them.
             events.open_phases.clear()
+        events.thread = get_ident()
         if at_ns is None:
             events.record(_START_STEP, self.number)
         else:
-            events.thread = get_ident()
             events.add(_START_STEP, self.number, at_ns=at_ns)
         if self._is_timed and events.is_direct:
             self._tie_clocks()
@@ -152,15 +154,15 @@ class StepTracker:
         previous = self.current_section
         if name == previous or not (self._is_timed or self.events.clock is None):
             return
-        device_event = self.events.place_timed()
+        device_event = self.events.place_timed() if self._is_timed else None
         if self._is_timed and device_event is None:
             name = None
         self.current_section = name
         if previous is not None:
-            self.events.add(Event.END_SECTION, None, {"name": previous}, device_event=device_event)
+            self.events.add(_END_SECTION, None, {"name": previous}, device_event=device_event)
             device_event = None
         if name is not None:
-            self.events.add(Event.START_SECTION, None, {"name": name}, device_event=device_event)
+            self.events.add(_START_SECTION, None, {"name": name}, device_event=device_event)
 
     def finish(
         self,

@@ -2,39 +2,54 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
 
 from trainer_hooks._common.steps import StepTracker
+from trainer_hooks._torch.eval_mode import watch_eval_mode
+from trainer_hooks._torch.module_hook import ModuleHook
 from trainer_hooks._torch.rank_waits import known_rank, marks_waits
-from trainer_hooks._torch.sections import ModelHook, Sections
+from trainer_hooks._torch.sections import Sections
 
 
 class ModelHooks:
-    """A hook before each forward pass, and the sections. They start detached.
+    """A hook before each forward pass, and the sections. With no model, this does nothing.
 
-    Args:
-        model: The model. With None, or a scripted one, which takes no hooks, this does nothing.
-        steps: The tracker of its steps.
-        forward_started: Called with the model and its inputs before each pass.
+    Any hook, even an empty one, sends a model's call down PyTorch's slow path. So in the short
+    steps whose sections are not timed, the forward hook is suspended too if the loop can do
+    without it. It is resumed when the model goes into evaluation mode.
     """
 
-    def __init__(
-        self,
-        model: torch.nn.Module | None,
-        steps: StepTracker,
-        forward_started: Callable[..., None],
-    ) -> None:
+    def __init__(self) -> None:
+        self.model: torch.nn.Module | None = None
         self.attached = False
+        self.is_forward_hook_suspended = False
         self.sections: Sections | None = None
-        self._forward_hook: ModelHook | None = None
-        if model is not None and not isinstance(model, torch.jit.ScriptModule):
-            self._forward_hook = ModelHook(model, forward_started, before=True)
+        self._forward_hook: ModuleHook | None = None
+        self._watches_mode = False
+
+    @classmethod
+    def on(
+        cls, model: torch.nn.Module, steps: StepTracker, forward_started: Callable[..., None]
+    ) -> ModelHooks:
+        """Returns the hooks of a model, detached.
+
+        Args:
+            model: The model. A scripted one takes no hooks.
+            steps: The tracker of its steps.
+            forward_started: Called with the model and its inputs before each pass.
+        """
+        hooks = cls()
+        hooks.model = model
+        if not isinstance(model, torch.jit.ScriptModule):
+            hooks._forward_hook = ModuleHook(model, forward_started, before=True)
             # Where the waits for other ranks cannot be marked, they would pass for own work.
             if marks_waits(model) or not known_rank():
-                self.sections = Sections(model, steps, hears_forward=False)
-                self.sections.detach()
+                hooks.sections = Sections(model, steps, hears_forward=False)
+                hooks.sections.detach()
+        return hooks
 
     def attach(self) -> None:
         """Puts the hooks on the model."""
@@ -47,7 +62,43 @@ class ModelHooks:
     def detach(self) -> None:
         """Leaves the model as it was, so that it can be saved whole or exported."""
         self.attached = False
+        self.is_forward_hook_suspended = False
+        self._watches_mode = False
         if self._forward_hook is not None:
             self._forward_hook.detach()
         if self.sections is not None:
             self.sections.detach()
+
+    def plan(self, *, needs_forward: bool) -> None:
+        """Decides, between two steps, which hooks the next has."""
+        sections = self.sections
+        if not self.attached or sections is None:
+            return
+        sections.plan()
+        if needs_forward or sections.attached:
+            self.resume_forward_hook()
+        elif not self.is_forward_hook_suspended and sections.model.training:
+            self._suspend_forward_hook()
+
+    def next_planned_step(self) -> float:
+        """Returns the next step before which `plan` must be called. Infinity stands for none."""
+        sections = self.sections
+        return sections.next_planned_step() if self.attached and sections else math.inf
+
+    def resume_forward_hook(self) -> None:
+        """Puts the forward hook back if it is suspended."""
+        if self.is_forward_hook_suspended and self._forward_hook is not None:
+            self.is_forward_hook_suspended = False
+            self._forward_hook.attach()
+
+    def _suspend_forward_hook(self) -> None:
+        assert self._forward_hook is not None
+        if not self._watches_mode:
+            self._watches_mode = True
+            watch_eval_mode(self._mode_changed)
+        self.is_forward_hook_suspended = True
+        self._forward_hook.suspend()
+
+    def _mode_changed(self) -> None:
+        if self.is_forward_hook_suspended and self.model is not None and not self.model.training:
+            self.resume_forward_hook()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import monotonic_ns
 from typing import Any
@@ -15,6 +14,7 @@ from torch.compiler import is_compiling
 from trainer_hooks._common.patches import Patches
 from trainer_hooks._common.session import guarded
 from trainer_hooks._common.steps import StepTracker
+from trainer_hooks._torch.module_hook import ModuleHook, Uncompiled
 from trainer_hooks._torch.rank_waits import ddp_of, waiting_calls
 
 #: Backward starts at whichever output the loss came from. Models put that among the first.
@@ -30,68 +30,6 @@ _SAMPLE_INTERVAL = 17
 _after_backward: Callable[[Callable[[], None]], None] = (
     torch.autograd.Variable._execution_engine.queue_callback
 )
-
-
-class _Uncompiled:
-    """A hook that stays out of compiled graphs."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
-
-    def __call__(self, *args: Any) -> None:
-        if not is_compiling():
-            self._function(*args)
-
-
-def _users_hooks(hooks: Mapping[int, Any]) -> OrderedDict[int, Any]:
-    pairs = hooks.items()
-    return OrderedDict((key, hook) for key, hook in pairs if not isinstance(hook, _Uncompiled))
-
-
-def _hide_our_hooks(hooks: OrderedDict[int, Any]) -> None:
-    """Keeps our hooks out of copies and pickles of the model, and from TorchScript.
-
-    A forward pass reads the dictionary's `items`, and TorchScript its `values`. The dictionary
-    itself must stay, because the handles of the user's hooks refer to it.
-    """
-    vars(hooks).update(
-        __reduce_ex__=lambda protocol: _users_hooks(hooks).__reduce_ex__(protocol),
-        values=lambda: _users_hooks(hooks).values(),
-    )
-
-
-class ModelHook:
-    """A hook before or after a model's forward pass, which starts detached.
-
-    It comes back under the same key each time, or `torch.compile` would compile the model anew.
-    """
-
-    def __init__(
-        self, model: torch.nn.Module, function: Callable[..., None], *, before: bool
-    ) -> None:
-        self._hook = _Uncompiled(function)
-        self._before = before
-        self._hooks: Any = model._forward_pre_hooks if before else model._forward_hooks
-        register = model.register_forward_pre_hook if before else model.register_forward_hook
-        self._key = register(self._hook).id
-        self.detach()
-
-    @property
-    def attached(self) -> bool:
-        return self._key in self._hooks
-
-    def attach(self) -> None:
-        if not self.attached:
-            _hide_our_hooks(self._hooks)
-            self._hooks[self._key] = self._hook
-            # It must come before FSDP's hook, which waits for the other ranks.
-            self._hooks.move_to_end(self._key, last=not self._before)
-
-    def detach(self) -> None:
-        self._hooks.pop(self._key, None)
-        if len(_users_hooks(self._hooks)) == len(self._hooks):
-            vars(self._hooks).pop("__reduce_ex__", None)
-            vars(self._hooks).pop("values", None)
 
 
 class Sections:
@@ -120,10 +58,10 @@ class Sections:
         self._ddp = ddp_of(model)
         self._waits = list(waiting_calls(model))
         self._short_step_ns = _SHORT_STEP_NS + _ALLOWANCE_PER_WAIT_NS * len(self._waits[1:])
-        self._backward_hook = _Uncompiled(self._backward_started)
-        self._hooks = [ModelHook(model, self._forward_ended, before=False)]
+        self._backward_hook = Uncompiled(self._backward_started)
+        self._hooks = [ModuleHook(model, self._forward_ended, before=False)]
         if hears_forward:
-            self._hooks.append(ModelHook(model, self.forward_started, before=True))
+            self._hooks.append(ModuleHook(model, self.forward_started, before=True))
         self.attach()
 
     def attach(self) -> None:
@@ -156,7 +94,16 @@ class Sections:
             )
             self.attach()
         elif self._steps_are_short and self.attached:
-            self.detach()
+            self.attached = False
+            if self._waits:
+                self._patches.undo()
+            for hook in self._hooks:
+                hook.suspend()
+
+    def next_planned_step(self) -> int:
+        """Returns the next step before which `plan` has anything to do."""
+        number = self._steps.number
+        return number + (1 if self.attached else _SAMPLE_INTERVAL - number % _SAMPLE_INTERVAL)
 
     def forward_started(self, *_: object) -> None:
         """Starts `forward`, if the pass belongs to a step."""
