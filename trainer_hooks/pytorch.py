@@ -8,6 +8,7 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from recorders import ConfigError, Event, measurement
+from trainer_hooks._common.event_queue import ARGUMENT_NAMES, loggable
 from trainer_hooks._common.measured_loop import FetchListener
 from trainer_hooks._common.proxy import proxy_for, unwrap
 from trainer_hooks._common.session import Session, is_measuring
@@ -127,8 +128,9 @@ class _Loader(Loop[_T]):
 
     def log(self, /, **values: Any) -> None:
         observer = self._observer
-        if observer is not None:
-            observer.steps.log(observer.rules.latest_step, values)
+        if observer is not None and values:
+            keywords = values if ARGUMENT_NAMES.isdisjoint(values) else loggable(values)
+            observer.steps.events.log(observer.rules.latest_step, keywords)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_observer": None}

@@ -40,7 +40,8 @@ _FAILED_WAIT_SECONDS = 1.0
 #: Bounds memory if the device never catches up.
 _MAX_PENDING = 65536
 
-_ARGUMENT_NAMES = frozenset({"event", "step", "name", "monotonic_ns", "on_thread"})
+#: The keywords that `record` and `record_at` take for themselves.
+ARGUMENT_NAMES = frozenset({"event", "step", "name", "monotonic_ns", "on_thread"})
 _NO_VALUES: Mapping[str, Any] = {}
 #: Stands in for a device event that could not be placed. It is passed when it is next looked at.
 _NEXT_LOOK = object()
@@ -48,7 +49,7 @@ _NEXT_LOOK = object()
 
 def loggable(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a trainer's values as keywords for `record`. An argument's name gets a `_`."""
-    return {f"{k}_" if k in _ARGUMENT_NAMES else str(k): value for k, value in values.items()}
+    return {f"{k}_" if k in ARGUMENT_NAMES else str(k): value for k, value in values.items()}
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -112,7 +113,7 @@ class EventQueue:
             measurement.record(event, step)
             self.latest_ns = monotonic_ns()
         else:
-            self.add(event, step)
+            self.add(event, step, advance=False)
 
     def add(
         self,
@@ -122,6 +123,7 @@ class EventQueue:
         *,
         at_ns: int | None = None,
         device_event: Any = None,
+        advance: bool = True,
     ) -> None:
         """Records an event of the training thread, whichever thread calls.
 
@@ -131,6 +133,8 @@ class EventQueue:
             values: Keywords for `measurement.record_at`.
             at_ns: When the host reached it, if that was earlier than now.
             device_event: A result of `place_timed` that it must wait for.
+            advance: Whether to look at the device now. Otherwise a later call or the background
+                thread does.
         """
         host_ns = monotonic_ns() if at_ns is None else at_ns
         if self.is_direct and device_event is None and event is not None:
@@ -148,7 +152,7 @@ class EventQueue:
             thread=self.thread,
             device_event=device_event,
         )
-        self._append(pending)
+        self._append(pending, advance=advance)
 
     def place_timed(self) -> Any:
         """Returns a timed device event behind all queued work, or None if there can be none."""
@@ -156,11 +160,11 @@ class EventQueue:
         return _place(clock, None) if clock is not None and clock.has_timed_events else None
 
     def log(self, step: int | None, values: Mapping[str, Any]) -> None:
-        """Records a step's values."""
-        if self.is_direct or self._is_other_thread():
-            measurement.record(_VALUES, step, **loggable(values))
+        """Records a step's values, which are `loggable` and do not change afterwards."""
+        if self.is_direct or (get_ident() != self.thread and not self._held):
+            measurement.record(_VALUES, step, **values)
         else:
-            self._append(self._now(_VALUES, step, loggable(values)), advance=False)
+            self._append(self._now(_VALUES, step, values), advance=False)
 
     def end_steps(
         self,

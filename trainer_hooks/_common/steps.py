@@ -158,11 +158,13 @@ class StepTracker:
         if self._is_timed and device_event is None:
             name = None
         self.current_section = name
+        # The device has only just been given the event, so it is not asked about it yet.
+        add = self.events.add
         if previous is not None:
-            self.events.add(_END_SECTION, None, {"name": previous}, device_event=device_event)
+            add(_END_SECTION, None, {"name": previous}, device_event=device_event, advance=False)
             device_event = None
         if name is not None:
-            self.events.add(_START_SECTION, None, {"name": name}, device_event=device_event)
+            add(_START_SECTION, None, {"name": name}, device_event=device_event, advance=False)
 
     def finish(
         self,
@@ -214,7 +216,7 @@ class StepTracker:
     def log(self, step: int | None, values: Mapping[str, Any]) -> None:
         """Records a step's values, such as its loss. A tensor is not waited for."""
         if values:
-            self.events.log(step, values)
+            self.events.log(step, loggable(values))
 
     def settle(self) -> None:
         """Writes the events that the device has reached, as the loop turns to something else."""
@@ -265,4 +267,4 @@ class StepTracker:
         now_ns = monotonic_ns()
         if now_ns - self._tied_ns > _TIE_INTERVAL_NS:
             self._tied_ns = now_ns
-            self.events.add(None, device_event=self.events.place_timed())
+            self.events.add(None, device_event=self.events.place_timed(), advance=False)

@@ -1,9 +1,10 @@
-"""Records the steps of a regular loop on the CPU: a fetch starts each, and an update ends it.
+"""Records the steps of a regular loop, in which a fetch starts each and an update ends it.
 
 A real step leaves the processor's caches cold, so that each Python function that runs after it
-costs microseconds. The two functions here therefore do in place what `StepRules`, `StepTracker` and
-`EventQueue` would do for such a step, and leave all three in the same state. Anything else goes to
-the observer, which calls `leave`. The tests hold the two ways to the same records.
+costs microseconds. The two functions here therefore do in place what `StepRules` would do for such
+a step and, on the CPU, what `StepTracker` and `EventQueue` would. They leave all three in the same
+state. Anything else goes to the observer, which calls `leave`. The tests hold the two ways to the
+same records.
 """
 
 from __future__ import annotations
@@ -51,8 +52,7 @@ class FastPath:
     def enter(self) -> None:
         """Starts using the fast path if it applies. Call it after a step, outside any phase."""
         rules = self.rules
-        events = rules.steps.events
-        if events.clock is None and events.is_direct and rules.is_regular:
+        if rules.is_regular:
             self.steps = rules.steps
             self.measurement = current()
             self.model = rules.hooks.model
@@ -82,11 +82,16 @@ class FastPath:
                 or current() is not self.measurement
             ):
                 return stepped(optimizer)
-            steps.open = False
-            record(_END_STEP, steps.number)
-            steps.number += 1
-            now_ns = monotonic_ns()
-            steps.events.latest_ns = now_ns
+            events = steps.events
+            if events.clock is None and events.is_direct:
+                steps.open = False
+                record(_END_STEP, steps.number)
+                steps.number += 1
+                now_ns = monotonic_ns()
+                events.latest_ns = now_ns
+            else:
+                now_ns = monotonic_ns()
+                steps.finish()
             rules = self.rules
             rules.boundary_ns = now_ns
             rules.last_step_ns = now_ns - steps.began_ns
@@ -116,20 +121,23 @@ class FastIterator(MeasuredIterator):
         events = steps.events
         if path.epoch is not epoch or get_ident() != events.thread:
             return super().__next__()
-        steps.is_fetching = True
-        record(_START_DATA)
+        is_on_host = events.clock is None and events.is_direct
+        if is_on_host:
+            steps.is_fetching = True
+            record(_START_DATA)
+        else:
+            steps.fetching()
         try:
             item = next(iterator)
         except BaseException as error:
             self._fetch_failed(error)
             raise
         model = path.model
-        if path.epoch is epoch and is_grad_enabled() and (model is None or model.training):
+        if not (path.epoch is epoch and is_grad_enabled() and (model is None or model.training)):
+            self._listener.fetched(epoch, item)
+        elif is_on_host and not steps.open:
             steps.is_fetching = False
             record(_END_DATA)
-            if steps.open:  # The step accumulates gradients over several batches.
-                events.latest_ns = monotonic_ns()
-                return item
             steps.open = True
             steps.paused = False
             record(_START_STEP, steps.number)
@@ -137,5 +145,5 @@ class FastIterator(MeasuredIterator):
             steps.began_ns = now_ns
             events.latest_ns = now_ns
         else:
-            self._listener.fetched(epoch, item)
+            steps.fetched(begin=True)
         return item

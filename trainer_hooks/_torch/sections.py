@@ -26,16 +26,69 @@ _SHORT_STEP_NS = 50_000_000
 _ALLOWANCE_PER_WAIT_NS = 5_000_000
 #: One short step in this many is timed. A prime does not coincide with logging every n steps.
 _SAMPLE_INTERVAL = 17
+#: After this many such samples, a model with no ranks to compare has one step timed in a round.
+_SAMPLES_BEFORE_ROUNDS = 60
+_ROUND_STEPS = 7 * _SAMPLE_INTERVAL
+#: A round that takes this many times the mean may be part of a slowdown, whose section must be
+#: named. So the next is sampled in full.
+_SLOW_ROUND = 1.1
 
 _after_backward: Callable[[Callable[[], None]], None] = (
     torch.autograd.Variable._execution_engine.queue_callback
 )
 
 
+class _Schedule:
+    """Chooses the steps whose sections are timed. All ranks choose the same sample.
+
+    Args:
+        wait_count: How many calls that wait for other ranks are timed in a step.
+    """
+
+    def __init__(self, wait_count: int) -> None:
+        self._has_ranks = wait_count > 0
+        self._short_step_ns = _SHORT_STEP_NS + _ALLOWANCE_PER_WAIT_NS * max(wait_count - 1, 0)
+        self._steps_are_short = False
+        self._asked_count = 0
+        self._sample_count = 0
+        self._sampled_ns = 0
+        self._round_count = 0
+        self._first_round_ns = 0
+        self._round_ns = 0
+        self._is_pace_usual = False
+
+    def is_timed(self, step: int) -> bool:
+        """Returns whether to time the next step. Ask after each timed step and before a sample."""
+        self._asked_count += 1
+        if step % _SAMPLE_INTERVAL:
+            return not self._steps_are_short
+        now_ns = monotonic_ns()
+        self._steps_are_short = (
+            now_ns - self._sampled_ns < _SAMPLE_INTERVAL * self._short_step_ns
+            and self._asked_count > _ALWAYS_TIMED_STEPS
+        )
+        self._sampled_ns = now_ns
+        self._sample_count += 1
+        if step % _ROUND_STEPS == 0:
+            self._start_round(now_ns)
+            return True
+        is_early = self._sample_count <= _SAMPLES_BEFORE_ROUNDS
+        return self._has_ranks or is_early or not (self._steps_are_short and self._is_pace_usual)
+
+    def _start_round(self, now_ns: int) -> None:
+        if self._round_count:
+            mean_ns = (now_ns - self._first_round_ns) / self._round_count
+            self._is_pace_usual = now_ns - self._round_ns < _SLOW_ROUND * mean_ns
+        else:
+            self._first_round_ns = now_ns
+        self._round_ns = now_ns
+        self._round_count += 1
+
+
 class Sections:
     """Times `forward`, `backward` and the waits for other ranks, between `attach` and `detach`.
 
-    Hooks on a model cost about 0.1 ms a step, so they come off for most steps if those are short.
+    Hooks on a model cost up to 0.4 ms a step, so they come off for most steps if those are short.
 
     Args:
         model: The outermost model, as the loop calls it.
@@ -51,13 +104,10 @@ class Sections:
         self._steps = steps
         self._in_backward = False
         self._saw_forward = False
-        self._steps_are_short = False
-        self._sampled_ns = 0
-        self._finished_steps = 0
         self._patches = Patches()
         self._ddp = ddp_of(model)
         self._waits = list(waiting_calls(model))
-        self._short_step_ns = _SHORT_STEP_NS + _ALLOWANCE_PER_WAIT_NS * len(self._waits[1:])
+        self._schedule = _Schedule(len(self._waits))
         self._backward_hook = Uncompiled(self._backward_started)
         self._hooks = [ModuleHook(model, self._forward_ended, before=False)]
         if hears_forward:
@@ -81,19 +131,11 @@ class Sections:
             hook.detach()
 
     def plan(self) -> None:
-        """Decides, between two steps, whether to time the next. All ranks time the same sample."""
-        self._finished_steps += 1
-        if self._steps.number % _SAMPLE_INTERVAL == 0:
-            previous_ns = self._sampled_ns
-            self._sampled_ns = monotonic_ns()
-            # Hooks that never ran are inside a compiled graph, where they cost nothing.
-            self._steps_are_short = (
-                self._sampled_ns - previous_ns < _SAMPLE_INTERVAL * self._short_step_ns
-                and self._finished_steps > _ALWAYS_TIMED_STEPS
-                and self._saw_forward
-            )
+        """Decides, between two steps, whether to time the next."""
+        # Hooks that never ran are inside a compiled graph, where they cost nothing.
+        if self._schedule.is_timed(self._steps.number) or not self._saw_forward:
             self.attach()
-        elif self._steps_are_short and self.attached:
+        elif self.attached:
             self.attached = False
             if self._waits:
                 self._patches.undo()
