@@ -18,9 +18,12 @@ from recorders.cli._options import (
     rate_options,
     time_option,
 )
+from recorders.cli._reading import open_reader, reading_options
 from recorders.errors import JournalError
-from recorders.runs.directory import read_each_run
-from recorders.runs.fleet import Period
+from recorders.runs.directory import answer_for_each_run
+from recorders.runs.fleet import run_facts
+from recorders.runs.period import Period
+from recorders.runs.reader import Question
 
 
 @click.command("fleet")
@@ -45,6 +48,7 @@ from recorders.runs.fleet import Period
 @time_option("--since", "RFC 3339, epoch seconds, or an age: 7d.")
 @time_option("--until", "As --since.")
 @exclude_option
+@reading_options
 @rate_options
 def command(
     directory: str,
@@ -57,6 +61,10 @@ def command(
     since: float | None,
     until: float | None,
     exclude: Sequence[tuple[float, float]],
+    read_all: bool,
+    no_cache: bool,
+    worker_count: int | None,
+    ray: str | None,
     **rates: float | None,
 ) -> None:
     """Show what cost a cluster the most accelerator-hours, and which hosts to drain.
@@ -67,8 +75,14 @@ def command(
     if [as_json, suspects, html == "-"].count(True) > 1:
         raise click.UsageError("Only one of --json, --suspects and --html - can print at a time.")
     period = Period(since=since, until=until, exclude=exclude, rates=rates)
-    with progress("Reading runs") as advance:
-        facts, unreadable = read_each_run(directory, period.facts, advance)
+    question = Question(reduce=run_facts, period=period)
+    with (
+        open_reader(
+            read_all=read_all, no_cache=no_cache, worker_count=worker_count, ray=ray
+        ) as reader,
+        progress("Reading runs") as advance,
+    ):
+        facts, unreadable = answer_for_each_run(reader, directory, question, advance)
     for message in unreadable.values():
         click.echo(f"Left out: {printable(message)}", err=True)
     if not facts:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -19,12 +18,20 @@ from recorders.cli._options import (
     rate_options,
     time_option,
 )
+from recorders.cli._reading import open_reader, reading_options
 from recorders.errors import JournalError
-from recorders.runs.directory import read_each_run
-from recorders.runs.run import Run
+from recorders.journal.stores import open_store
+from recorders.runs.directory import answer_for_each_run
+from recorders.runs.period import Period
+from recorders.runs.reader import LazyRun, Question, Reader
+from recorders.runs.run import Run, no_journal_error
 from recorders.summary import Summary, strict_json
 
+if TYPE_CHECKING:
+    from recorders.analysis.step_profile import StepProfile
+
 _MFU_RATES = ("peak_flops", "flops_per_step", "flops_per_token")
+_LONG_READING_SECONDS = 2.0
 
 
 @click.command("report")
@@ -43,6 +50,7 @@ _MFU_RATES = ("peak_flops", "flops_per_step", "flops_per_token")
     help="Go back N among the runs that used this name.",
 )
 @exclude_option
+@reading_options
 @rate_options
 def command(
     run_dir: str,
@@ -54,6 +62,10 @@ def command(
     until: float | None,
     earlier: int,
     exclude: list[tuple[float, float]],
+    read_all: bool,
+    no_cache: bool,
+    worker_count: int | None,
+    ray: str | None,
     **rates: float | None,
 ) -> None:
     """Show where a run's time went, what broke, and what to change.
@@ -62,28 +74,36 @@ def command(
     shows one row for each run in it.
     """
     check_window(since, until)
-    is_window = since is not None or until is not None
     if rates["price_per_hour"] is not None and rates["price_per_accelerator_hour"] is not None:
         raise click.UsageError("Give --price-per-hour or --price-per-accelerator-hour, not both.")
     if html is not None and (group_key is not None or (html == "-" and as_json)):
         raise click.UsageError("--html goes with neither --group-by nor, on stdout, --json.")
 
-    def summarize(run: Run) -> Summary:
-        if earlier and not run.leader_ledger.attempts:
-            raise JournalError(f"{run.store.location} has fewer than {earlier} earlier run(s).")
-        return run.summary(since, until, exclude=exclude, **rates)
-
-    with progress("Reading") as advance:
-        run = Run(run_dir, earlier_runs=earlier).refresh(advance)
-    if not run.processes:
-        summaries, unreadable = _read_children(run, earlier, summarize)
-        if html is not None and (summaries or unreadable):
-            raise click.UsageError(f"--html shows one run. Give one of those in {run_dir}.")
-        if summaries or unreadable:
-            if is_window:
+    period = Period(since=since, until=until, exclude=exclude, rates=rates)
+    with open_reader(
+        read_all=read_all,
+        no_cache=no_cache,
+        worker_count=worker_count,
+        ray=ray,
+        earlier_runs=earlier,
+    ) as reader:
+        with progress("Reading") as advance:
+            source = reader.open(run_dir, advance)
+            if html is None:
+                shows_profile = not as_json and group_key is None
+                summary, profile = _overview(source, period, shows_profile)
+            else:
+                # A page's charts are drawn from the journals, so the cache cannot spare reading.
+                _ = source.run
+        if html is not None:
+            summary, profile = _write_page(source, period, html)
+        if summary is None:
+            summaries, unreadable = _read_children(reader, run_dir, period)
+            if html is not None:
+                raise click.UsageError(f"--html shows one run. Give one of those in {run_dir}.")
+            if period.is_window:
                 summaries = [summary for summary in summaries if summary.elapsed_seconds]
             return _show_many(summaries, unreadable, group_key, as_json)
-    summary = summarize(run)
     if summary.kept_steps and "mfu" not in summary.throughput and any(map(rates.get, _MFU_RATES)):
         click.echo(
             "No MFU: it takes --peak-flops and a step's FLOPs, from its `flops` value, "
@@ -92,19 +112,8 @@ def command(
         )
     if group_key is not None:
         return _show_many([summary], {}, group_key, as_json)
-    if as_json and html is None:
-        return print_json(summary.to_dict())
-
-    from recorders.analysis.step_profile import step_profile
-
-    profile = step_profile(run.leader_ledger, since, until)
-    if html is not None:
-        from recorders.report.html.run_page import render
-
-        with progress("Drawing") as advance, output(html) as file:
-            file.write(render(run, summary, advance, profile=profile, is_window=is_window).encode())
-        if html == "-":
-            return None
+    if html == "-":
+        return None
     if as_json:
         print_json(summary.to_dict())
     else:
@@ -113,21 +122,71 @@ def command(
         from recorders.report.terminal import print_report
 
         print_report(
-            summary, Console(), everything=everything, profile=profile, is_window=is_window
+            summary, Console(), everything=everything, profile=profile, is_window=period.is_window
         )
     if html is not None:
         click.echo(f"Wrote {printable(html)}.", err=True)
     return None
 
 
-def _read_children(
-    parent: Run, earlier: int, summarize: Callable[[Run], Summary]
-) -> tuple[list[Summary], dict[str, str]]:
-    """Return the summaries of the runs in a directory, and why each of the others has none."""
-    with progress("Reading runs") as advance:
-        summaries, unreadable = read_each_run(
-            parent.store.location, summarize, advance, earlier_runs=earlier
+def _overview(
+    source: LazyRun, period: Period, needs_profile: bool
+) -> tuple[Summary | None, StepProfile | None]:
+    """Return the summary, or None if there is no journal, and the profile if it is needed."""
+    summary = source.answer(Question(reduce=_summary, period=period))
+    # After a long reading it is cached even if it is not shown, to spare the next report one.
+    if summary and (needs_profile or source.reading_seconds >= _LONG_READING_SECONDS):
+        return summary, source.answer(Question(reduce=_profile, period=period))
+    return summary, None
+
+
+def _write_page(
+    source: LazyRun, period: Period, path: str
+) -> tuple[Summary | None, StepProfile | None]:
+    """Write the page of a run that has a journal, and return what it shows."""
+    if not source.run.processes:
+        return None, None
+    from recorders.report.html.run_page import render
+
+    def draw(run: Run) -> tuple[Summary, StepProfile | None, str]:
+        summary = _summary(run, period)
+        profile = _profile(run, period)
+        page = render(run, summary, advance, profile=profile, is_window=period.is_window)
+        return summary, profile, page
+
+    with progress("Drawing") as advance, output(path) as file:
+        summary, profile, page = source.run.answer(draw)
+        file.write(page.encode())
+    return summary, profile
+
+
+def _profile(run: Run, period: Period) -> StepProfile | None:
+    from recorders.analysis.step_profile import step_profile
+
+    return step_profile(run.leader_ledger, period.since, period.until)
+
+
+def _summary(run: Run, period: Period) -> Summary:
+    if run.earlier_runs and not run.leader_ledger.attempts:
+        raise JournalError(
+            f"{run.store.location} has fewer than {run.earlier_runs} earlier run(s)."
         )
+    return period.summary(run)
+
+
+def _read_children(
+    reader: Reader, directory: str, period: Period
+) -> tuple[list[Summary], dict[str, str]]:
+    """Return the summaries of the runs in a directory, and why each of the others has none.
+
+    Raises:
+        JournalError: The directory holds no run.
+    """
+    question = Question(reduce=_summary, period=period)
+    with progress("Reading runs") as advance:
+        summaries, unreadable = answer_for_each_run(reader, directory, question, advance)
+    if not summaries and not unreadable:
+        raise no_journal_error(open_store(directory))
     # An imported or copied run keeps its name, so only its directory tells it from the original.
     names = Counter(summary.run for summary in summaries.values())
     return [

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from recorders._encoding import Decoder, clip
 from recorders.analysis.timeline.timeline import Liveness, Timeline
@@ -102,6 +103,25 @@ class Process:
             )
 
 
+class Unread(NamedTuple):
+    """What is left to read of one process."""
+
+    reader: ProcessReader
+    #: The sizes of its journal and tails.
+    files: dict[str, int]
+    use_digest: bool
+
+    def read(self, location: str, progress: Callable[[int], object]) -> None:
+        """Reads it, calling `progress` with each number of bytes that is done."""
+        if self.use_digest and (skipped := self.reader.skip_to_digest(self.files, location)):
+            progress(skipped)
+        self.reader.read(self.files, progress)
+
+
+#: Reads some of the processes elsewhere, and yields their indexes with readers to go on with.
+ReadElsewhere = Callable[[Store, Sequence[Unread]], Iterator[tuple[int, ProcessReader]]]
+
+
 class Processes:
     """Follows a run's directory. Each refresh reads only what is new."""
 
@@ -113,6 +133,7 @@ class Processes:
         ring_dirs: Sequence[str] = (),
         bounded: bool = False,
         use_digests: bool = False,
+        read_elsewhere: ReadElsewhere | None = None,
     ) -> None:
         """Reads nothing yet.
 
@@ -123,8 +144,10 @@ class Processes:
             bounded: Whether the timelines forget the detail of old steps.
             use_digests: Whether a large run's journals are opened at their digests. A timeline
                 may then raise `UnusableDigestError`, and the next refresh reads its journal whole.
+            read_elsewhere: Is offered the processes of which nothing has been read yet.
         """
         self._use_digests = use_digests
+        self._read_elsewhere = read_elsewhere
         #: The stems of the processes whose digests have proved unusable.
         self._read_whole: set[str] = set()
         self.store = store
@@ -205,13 +228,17 @@ class Processes:
             if progress:
                 progress(min(done, total), total)
 
-        def read(process: Process) -> None:
-            if process in digested:
-                skipped = process.reader.skip_to_digest(files[process], self._location)
-                if skipped:
-                    advance(skipped)
-            process.reader.read(files[process], advance)
+        def unread(process: Process) -> Unread:
+            return Unread(process.reader, files[process], process in digested)
 
+        def read(process: Process) -> None:
+            unread(process).read(self._location, advance)
+
+        if self._read_elsewhere:
+            new = [process for process in files if not process.reader.files]
+            for index, reader in self._read_elsewhere(self.store, list(map(unread, new))):
+                new[index].reader = reader
+                advance(sum(files.pop(new[index]).values()))
         if is_url(self.store.location) and not self._bounded:
             from concurrent.futures import ThreadPoolExecutor
 

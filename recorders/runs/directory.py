@@ -1,50 +1,174 @@
-"""Reads every run in a directory, so that one bad run hides none of the others."""
+"""Answers a question about every run in a directory, so that one bad run hides no other."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+import contextlib
+import socket
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from recorders.errors import JournalError, RecordersError
 from recorders.journal.stores import open_store
-from recorders.runs.run import Location, Run
+from recorders.journal.stores.base import Store
+from recorders.journal.stores.locations import is_url
+from recorders.runs.checksums import checksum
+from recorders.runs.reader import Answer, LazyRun, Progress, Question, Reader, Result
+from recorders.runs.run import Location
+from recorders.runs.workers import ranks
+from recorders.runs.workers.base import ClusterError, Workers, unseen_directory_error
 
-_Result = TypeVar("_Result")
+#: Local workers start once runs have been read for this long, and as long again is still to come.
+WORKERS_AFTER_SECONDS = 1.0
+_LISTINGS_AT_ONCE = 16
+
+#: An answer, the message of an error, or None for a directory that holds no journal.
+_Outcome = Answer | str | None
 
 
-def read_each_run(
-    directory: Location,
-    reduce: Callable[[Run], _Result],
-    progress: Callable[[int, int], object],
-    *,
-    earlier_runs: int = 0,
-) -> tuple[dict[str, _Result], dict[str, str]]:
-    """Return what `reduce` makes of each run by its name, and the errors by location.
+class _Task(NamedTuple):
+    location: str
+    #: For a worker on another host, the checksum of the names and sizes that it should find.
+    listing: str | None
+
+
+def answer_for_each_run(
+    reader: Reader, directory: Location, question: Question[Result], progress: Progress
+) -> tuple[dict[str, Result], dict[str, str]]:
+    """Return the answer for each run by its name, and the errors by location.
 
     Args:
+        reader: How to read them.
         directory: The directory that holds the runs.
-        reduce: Takes a run that has been read.
+        question: What to work out.
         progress: Takes the number of runs done and of all runs.
-        earlier_runs: As for `Run`.
 
     Raises:
         JournalError: The directory cannot be listed.
+        ClusterError: The Ray cluster cannot do the work.
     """
     parent = open_store(directory)
     try:
         stores = parent.children()
     except OSError as error:
         raise JournalError(f"Cannot list {parent.location}: {error}") from error
+    outcomes: dict[Store, _Outcome] = {}
+
+    def show_progress(*_: int) -> None:
+        progress(len(outcomes), len(stores))
+
+    def look_up(store: Store) -> tuple[LazyRun, Answer | None]:
+        run = reader.open(store, show_progress)
+        return run, run.look_up(question)
+
+    unread = []
+    with contextlib.closing(_map_stores(look_up, stores)) as found:
+        for run, answer in found:
+            if answer:
+                outcomes[run.store] = answer
+            else:
+                unread.append(run)
+            show_progress()
+    for run, outcome in _read_each(reader, unread, question):
+        outcomes[run.store] = outcome
+        if isinstance(outcome, Answer):
+            run.keep(question, outcome)
+        show_progress()
+
     results = {}
     errors = {}
-    for done, store in enumerate(stores):
-        try:
-            run = Run(store, earlier_runs=earlier_runs)
-            if run.refresh(lambda *_, done=done: progress(done, len(stores))).processes:
-                results[run.name] = reduce(run)
-        except RecordersError as error:
-            errors[store.location] = str(error)
-        except Exception as error:
-            # Even a fault of ours on one run must not hide the others.
-            errors[store.location] = f"Cannot summarize {store.location}: {error!r}"
+    for store in stores:
+        outcome = outcomes[store]
+        if isinstance(outcome, Answer):
+            results[store.location.rpartition("/")[2]] = outcome.result
+        elif outcome:
+            errors[store.location] = outcome
     return results, errors
+
+
+def _map_stores(
+    function: Callable[[Store], Result], stores: Sequence[Store]
+) -> Generator[Result, None, None]:
+    """Yield the results in order. For a bucket, several requests are under way at once."""
+    if not stores or not is_url(stores[0].location):
+        yield from map(function, stores)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
+        yield from pool.map(function, stores)
+
+
+def _read_each(
+    reader: Reader, runs: Sequence[LazyRun], question: Question[Any]
+) -> Iterator[tuple[LazyRun, _Outcome]]:
+    """Yield each run once, with what it came to. Workers join in when that proves to be slow."""
+    unread = dict.fromkeys(runs)
+    workers = reader.workers
+    started = time.monotonic()
+    for done, run in enumerate(runs):
+        seconds = time.monotonic() - started
+        seconds_left = seconds / max(1, done) * len(unread)
+        if workers and (workers.is_remote or min(seconds, seconds_left) >= WORKERS_AFTER_SECONDS):
+            for finished, outcome in _read_on(workers, reader, list(unread), question):
+                del unread[finished]
+                yield finished, outcome
+            break
+        del unread[run]
+        yield run, _try_work_out(run, question)
+    for run in unread:
+        yield run, _try_work_out(run, question)
+
+
+def _try_work_out(run: LazyRun, question: Question[Any]) -> _Outcome:
+    try:
+        return run.work_out(question)
+    except ClusterError:
+        raise
+    except RecordersError as error:
+        return str(error)
+    except Exception as error:
+        # Even a fault of ours on one run must not hide the others.
+        return f"Cannot summarize {run.store.location}: {error!r}"
+    finally:
+        run.forget_journals()
+
+
+def _read_on(
+    workers: Workers, reader: Reader, runs: Sequence[LazyRun], question: Question[Any]
+) -> Iterator[tuple[LazyRun, _Outcome]]:
+    """Yield the runs for which the workers found what this process would have."""
+    sent = []
+    tasks = []
+    for run, sizes in zip(runs, _map_stores(_sizes, [run.store for run in runs]), strict=True):
+        # A large run is not left to one worker. All of them share its ranks later.
+        if 0 < len(sizes) < ranks.LEAST_JOURNALS:
+            sent.append(run)
+            tasks.append(_Task(run.store.location, checksum(sizes) if workers.is_remote else None))
+    function = partial(_do_task, replace(reader, workers=None, cache=None), question)
+    for index, outcome in workers.map(function, tasks):
+        # Another host cannot see this one's rings and processes, and may have another scheduler.
+        conditions = outcome.conditions if isinstance(outcome, Answer) else None
+        if not workers.is_remote or (conditions and conditions.hold_for(sent[index].store)):
+            yield sent[index], outcome
+
+
+def _do_task(reader: Reader, question: Question[Any], task: _Task) -> _Outcome:
+    """Read one run in a worker."""
+    run = reader.open(task.location, lambda *_: None)
+    outcome = _try_work_out(run, question)
+    if task.listing is None:
+        return outcome
+    sizes = _sizes(run.store)
+    if not sizes:
+        raise unseen_directory_error(task.location, socket.gethostname())
+    return outcome if checksum(sizes) == task.listing else None
+
+
+def _sizes(store: Store) -> dict[str, int]:
+    try:
+        return store.files()
+    except OSError:
+        return {}

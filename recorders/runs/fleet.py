@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
-from typing import Any
 
 from recorders._text import duration
 from recorders.analysis.fleet.facts import AttemptFacts, HostUse, Loss, RunFacts, WeekUse
 from recorders.analysis.fleet.periods import merge_periods
 from recorders.analysis.metadata import flatten, value_text
 from recorders.analysis.timeline.readings import gpus_in
-from recorders.job.slurm.lookup import queue_period
+from recorders.runs.period import Period
 from recorders.runs.run import Run
+from recorders.runs.scheduler_facts import queue_period
 from recorders.summary import Attempt, Finding, Summary
 
 _SLURM_LABELS = {
@@ -26,39 +25,8 @@ _SLURM_LABELS = {
 _WEEK = timedelta(weeks=1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Period:
-    """The time that a fleet report covers, in epoch seconds."""
-
-    since: float | None = None
-    until: float | None = None
-    exclude: Sequence[tuple[float, float]] = ()
-    #: As for `summarize`.
-    rates: Mapping[str, Any] = field(default_factory=dict)
-
-    def summary(self, run: Run, since: float | None = None, until: float | None = None) -> Summary:
-        """Returns the run's summary for this period, or for a part of it."""
-        since = self.since if since is None else since
-        until = self.until if until is None else until
-        return run.summary(since, until, exclude=self.exclude, **self.rates)
-
-    def facts(self, run: Run) -> RunFacts | None:
-        """Returns the facts about a run that has been read, or None if it has no time here."""
-        return _facts(run, self)
-
-    def included_seconds(self, start: float, end: float) -> float:
-        """Returns the length of an interval, less what is excluded of it."""
-        return sum(last - first for first, last in self.included_parts(start, end))
-
-    def included_parts(self, start: float, end: float) -> Iterator[tuple[float, float]]:
-        """Yields the parts of an interval that are not excluded."""
-        for first, last in (*merge_periods(self.exclude), (end, end)):
-            if start < min(first, end):
-                yield start, min(first, end)
-            start = max(start, last)
-
-
-def _facts(run: Run, period: Period) -> RunFacts | None:
+def run_facts(run: Run, period: Period) -> RunFacts | None:
+    """Returns the facts about a run that has been read, or None if it has no time in the period."""
     summary = period.summary(run)
     if summary.start is None or summary.end is None or not summary.attempts:
         return None
@@ -174,7 +142,7 @@ def _slowness_losses(run: Run, period: Period, summary: Summary) -> Iterator[Los
 
 def _share_within(run: Run, period: Period, summary: Summary, finding: Finding) -> float:
     """Returns how much of a slowness finding, which covers the whole run, lies in the period."""
-    if period.since is None and period.until is None and not period.exclude:
+    if not period.is_window and not period.exclude:
         return 1.0
     stretches = [item for item in finding.details.get("stretches", ()) if "end_time" in item]
     if length := sum(item["end_time"] - item["time"] for item in stretches):

@@ -20,7 +20,7 @@ from recorders.events import Entry
 from recorders.interchange.timestamps import parse_time
 from recorders.job.model import Job
 from recorders.journal.history import UnusableDigestError
-from recorders.journal.processes import Process, Processes
+from recorders.journal.processes import Process, Processes, ReadElsewhere
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
 from recorders.runs.scheduler_facts import ask_scheduler
@@ -39,7 +39,12 @@ class Run:
     """A run's directory. Each `refresh` reads only what is new."""
 
     def __init__(
-        self, location: Location | Store, *, earlier_runs: int = 0, read_all: bool = False
+        self,
+        location: Location | Store,
+        *,
+        earlier_runs: int = 0,
+        read_all: bool = False,
+        read_elsewhere: ReadElsewhere | None = None,
     ) -> None:
         """Read nothing yet.
 
@@ -48,11 +53,14 @@ class Run:
             earlier_runs: How far to go back among the runs that used this name.
             read_all: Read every byte. Otherwise a large run is read from its journals' ends, and
                 the rest on demand, so what looks into a timeline should go through `answer`.
+            read_elsewhere: Has other processes share the reading of the journals.
         """
         self.store = open_store(location) if isinstance(location, str | os.PathLike) else location
         self.earlier_runs = earlier_runs
         self.read_all = read_all
-        self._reader = Processes(self.store, use_digests=not read_all)
+        self._reader = Processes(
+            self.store, use_digests=not read_all, read_elsewhere=read_elsewhere
+        )
         #: Every process that has a journal here, those of earlier runs too.
         self.processes: list[Process] = []
         self._ranks: dict[RankKey, RankLedger] | None = None

@@ -6,7 +6,6 @@ Nothing here raises, and a Slurm that hangs is waited for once, not once for eac
 from __future__ import annotations
 
 import math
-import shutil
 import time
 from collections import Counter
 
@@ -16,7 +15,7 @@ from recorders.job.slurm.commands import Address, SlurmTimeoutError, ask
 from recorders.job.slurm.hostlist import expand_hosts
 from recorders.job.slurm.parse import Record, SlurmError
 
-__all__ = ["end_reason", "expected_hosts", "has_ended", "is_installed", "queue_period"]
+__all__ = ["end_reason", "expected_hosts", "has_ended", "queue_period"]
 
 _TIMEOUT_SECONDS = 5.0
 _CACHE_SECONDS = 30.0
@@ -94,11 +93,6 @@ def has_ended(job: Job, start: float, end: float) -> bool:
     """
     records = _allocation_at(_records("sacct", job), job, start, end)
     return bool(records) and all(record.end for record in records)
-
-
-def is_installed() -> bool:
-    """Says whether this host has a command with which to ask Slurm."""
-    return bool(shutil.which("sacct") or shutil.which("squeue"))
 
 
 def _allocation_at(records: list[Record], job: Job, start: float, end: float) -> list[Record]:

@@ -1,0 +1,1 @@
+"""Keeps what finished runs came to. Whatever goes wrong here changes only the speed."""
