@@ -3,13 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from recorders import _moved
+from recorders import _moved, summary
 from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import ConfigError, JournalError, RecordersError
 from recorders.events import Entry, Event
 from recorders.job.model import Job
 from recorders.samplers.base import Reading, Sampler
-from recorders.summary import Advice, Attempt, Finding, Incident, StepTimes, Summary, Window
 
 if TYPE_CHECKING:
     from recorders import measurement
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from recorders.runs.run import read_entries, summarize
     from recorders.runs.verdict import Verdict, verdict
     from recorders.samplers.registry import register_sampler
+    from recorders.summary import Advice, Attempt, Finding, Incident, StepTimes, Summary, Window
 
 __all__ = [
     "Advice",
@@ -73,6 +73,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "measurement":
             return importlib.import_module("recorders.measurement")
+        if name in __all__ and name in summary.__all__:
+            return getattr(summary, name)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name]), name)

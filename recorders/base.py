@@ -5,12 +5,14 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from recorders.events import Entry
 from recorders.job.model import Job
-from recorders.summary import Summary
-from recorders.summary.findings import Kind
+
+if TYPE_CHECKING:
+    from recorders.summary import Summary
+    from recorders.summary.findings import Kind
 
 
 def _discard(name: str, amount: int) -> None:

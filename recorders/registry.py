@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from recorders._moved import MOVED_MODULES
 from recorders._text import did_you_mean, printable
-from recorders._threads.private_random import isolate_sdk_random
 from recorders.base import Recorder
 from recorders.config.recorder_names import BUILT_IN, recorder_name
 from recorders.config.recorder_options import assign_options
@@ -257,6 +256,8 @@ def importing_sdk(name: str) -> Iterator[None]:
     It also keeps the SDK off the global `random`, which is the trainer's.
     A mismatched protobuf, for one, makes an installed SDK raise `TypeError` at import.
     """
+    from recorders._threads.private_random import isolate_sdk_random
+
     isolate_sdk_random()
     try:
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import signal
 import threading
@@ -37,7 +38,8 @@ def signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        # The wrapper in `signal` would take a millisecond to turn its result into enum members.
+        _signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def is_our_thread(thread: threading.Thread) -> bool:

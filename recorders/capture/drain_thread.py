@@ -18,7 +18,6 @@ from recorders.capture.stall_log import ABORT_STATUS
 from recorders.capture.watchdog import shortest_limit_seconds
 from recorders.config.schema import Config
 from recorders.events import Event
-from recorders.journal.ring import FILLING
 
 _SHORTEST_CHECK_SECONDS = 0.05
 _PAUSE_AFTER_ERROR_SECONDS = 0.05
@@ -74,7 +73,7 @@ class DrainThread(BackgroundThread):
     def run(self) -> None:
         parts = self._parts
         while not self._stop_request and not parts.watchdog.should_abort:
-            parts.wakeup.wait(self._seconds_to_next_tick(), self._is_urgent)
+            parts.wakeup.wait(self._seconds_to_next_tick())
             if not self._stop_request and not self._guarded(self._tick):
                 time.sleep(_PAUSE_AFTER_ERROR_SECONDS)
         if parts.watchdog.should_abort:
@@ -100,11 +99,6 @@ class DrainThread(BackgroundThread):
             return seconds
         # An export that fell due during the last tick must not wait a whole interval.
         return min(seconds, max(due - time.monotonic(), 0.001))
-
-    def _is_urgent(self, reason: object) -> bool:
-        """Lets a burst that the ring can hold pass undisturbed: a drain competes for the GIL."""
-        next_sequence = self._parts.drain.reader.next_sequence
-        return reason is not FILLING or self._parts.writer.ring.half_full(next_sequence)
 
     def _guarded(self, action: Callable[[], object]) -> bool:
         """Runs the action under the drain's lock, and returns False if it raised."""

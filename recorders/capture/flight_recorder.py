@@ -9,7 +9,6 @@ from __future__ import annotations
 import io
 import json
 import math
-import pickle
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,14 +34,15 @@ Status = dict[tuple[str, str], tuple[int, int]]
 RawEntry = Mapping[str, Any]
 
 
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"a dump holds only plain values, not {module}.{name}")
-
-
 def load_dump(data: bytes) -> dict[str, Any]:
     """Returns the content of a pickled dump, and refuses one that names any class."""
-    return dict(_PlainUnpickler(io.BytesIO(data)).load())
+    import pickle  # PyTorch has imported it by now, and other jobs start sooner without.
+
+    class PlainUnpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> NoReturn:
+            raise pickle.UnpicklingError(f"a dump holds only plain values, not {module}.{name}")
+
+    return dict(PlainUnpickler(io.BytesIO(data)).load())
 
 
 def _bindings() -> Any:

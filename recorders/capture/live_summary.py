@@ -5,17 +5,26 @@ from __future__ import annotations
 import importlib
 import time
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from recorders import summary as summary_types
 from recorders.analysis.timeline.timeline import Liveness
 from recorders.capture.drain import Drain
 from recorders.capture.history_thread import HistoryThread
+from recorders.capture.read_ahead import ReadAhead
 from recorders.job.model import Job
-from recorders.summary import Summary
+
+if TYPE_CHECKING:
+    from recorders.summary import Summary
+
+#: They are read now and run when first needed, since by then the process may open no more files.
+_SUMMARY_MODULES = ReadAhead("recorders.summary.findings", "recorders.summary.run")
 
 
 def blank_summary(job: Job) -> Summary:
     """Returns the summary of a process that has measured nothing."""
-    return Summary(job.run, job.metadata, whole_run=False)
+    _SUMMARY_MODULES.ensure_imported()
+    return summary_types.Summary(job.run, job.metadata, whole_run=False)
 
 
 def import_analysis() -> None:
@@ -29,14 +38,15 @@ class LiveSummary:
     def __init__(self, drain: Drain, history: HistoryThread) -> None:
         self._drain = drain
         self._history = history
-        self._latest = blank_summary(drain.timeline.job)
+        self._latest: Summary | None = None
         self._is_refreshing = False
 
     def refresh(self) -> Summary:
         """Drains the ring, and returns the summary so far, or the last one if that fails."""
         with self._drain.lock:
             if self._is_refreshing:
-                return self._latest  # A signal handler has interrupted this very method.
+                # A signal handler has interrupted this very method.
+                return self._latest or blank_summary(self._drain.timeline.job)
             try:
                 self._is_refreshing = True
                 self._drain.record_status()
@@ -47,7 +57,7 @@ class LiveSummary:
                 self._drain.count_error(error)
             finally:
                 self._is_refreshing = False
-            return self._latest
+            return self._latest or blank_summary(self._drain.timeline.job)
 
     def for_routine_export(self) -> Summary:
         """Is like `for_export`, but a small slowdown may show up to a minute later."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from recorders._threads.wakeup import Wakeup
 from recorders.capture.clock_thread import ClockThread
@@ -24,8 +24,7 @@ from recorders.config.schema import Config
 _LONGEST_SHUTDOWN_SECONDS = 1e6
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parts:
+class Parts(NamedTuple):
     """What `pipeline` builds, the drain thread drives, and `shutdown` stops."""
 
     config: Config

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from recorders._threads import BackgroundThread
 from recorders._threads.background import is_our_thread
@@ -36,7 +37,9 @@ from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
 from recorders.journal.stores.locations import is_url
 from recorders.samplers.base import Sampler
-from recorders.summary import Summary
+
+if TYPE_CHECKING:
+    from recorders.summary import Summary
 
 #: How long to wait for the run's directory before leaving it to the background.
 _OPEN_SECONDS = 0.25

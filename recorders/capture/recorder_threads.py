@@ -11,8 +11,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from recorders._encoding import Batch, Decoder
 from recorders._threads import BackgroundThread
@@ -21,7 +20,9 @@ from recorders._threads.throttled_log import ThrottledLog
 from recorders.base import Recorder, Update
 from recorders.events import Entry, Event
 from recorders.job.model import Job
-from recorders.summary import Summary
+
+if TYPE_CHECKING:
+    from recorders.summary import Summary
 
 _log = logging.getLogger("recorders")
 #: Records held for one recorder: 6 MB, which all recorders share.
@@ -89,14 +90,13 @@ class _LazyEntries(Sequence[Entry]):
         return len(self._entries)
 
 
-@dataclass(frozen=True)
-class _Delivery:
+class _Delivery(NamedTuple):
     summary: Summary
     job: Job
     #: Makes it the last.
     deadline: float | None
     #: Are set once it has been exported.
-    waiters: list[threading.Event] = field(default_factory=list)
+    waiters: list[threading.Event]
 
 
 class _RecorderThread(BackgroundThread):
@@ -284,7 +284,7 @@ class RecorderThreads:
         if due:
             summary = self._summarize_for(due, summarize)
             for thread in due:
-                thread.deliver(_Delivery(summary, job, deadline=None))
+                thread.deliver(_Delivery(summary, job, deadline=None, waiters=[]))
 
     def publish_all(
         self, summarize: Callable[[], Summary], job: Job, deadline: float | None = None

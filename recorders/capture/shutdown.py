@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from recorders.capture import torchrun_error_file
 from recorders.capture.parts import Parts
 from recorders.events import Event
-from recorders.summary import Summary
+
+if TYPE_CHECKING:
+    from recorders.summary import Summary
 
 #: The shares of the remaining time that may go on each wait.
 _TENSORS_SHARE = 0.2

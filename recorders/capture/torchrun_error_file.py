@@ -6,10 +6,12 @@ import contextlib
 import json
 import os
 import time
+from typing import TYPE_CHECKING
 
 from recorders._threads import BackgroundThread
-from recorders.summary import Finding, Summary
-from recorders.summary.findings import ROOT_CAUSES
+
+if TYPE_CHECKING:
+    from recorders.summary import Finding, Summary
 
 ERROR_FILE_VARIABLE = "TORCHELASTIC_ERROR_FILE"
 #: torchrun calls the earliest failure the root cause, in whole seconds, and dates a killed worker
@@ -36,6 +38,8 @@ def report_failure(summary: Summary) -> None:
 
 def write_error_file(path: str, finding: Finding) -> None:
     """Write the file, unless the program has written its own. May block, but never raises."""
+    from recorders.summary.findings import ROOT_CAUSES
+
     if path not in _written and os.path.exists(path):
         return
     lines = [finding.message]

@@ -22,7 +22,6 @@ from recorders.config.size_limits import check_bounds, is_list
 from recorders.errors import ConfigError
 from recorders.job.model import DEFAULT_ROLE
 from recorders.job.run_name import check_run_name
-from recorders.summary.findings import ROOT_CAUSES
 
 _PREFIX = "RECORDERS_"
 _MAPPING = Mapping[str, Any]
@@ -232,6 +231,10 @@ def _read(key: str, value: Any) -> Any:
 
 
 def _check_root_cause_rules(rules: Mapping[str, str]) -> None:
+    if not rules:
+        return
+    from recorders.summary.findings import ROOT_CAUSES
+
     for phrase, cause in rules.items():
         if not phrase.strip():
             raise ConfigError(

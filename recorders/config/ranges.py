@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import sys
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from recorders.errors import ConfigError
 
 
-@dataclass(frozen=True, kw_only=True)
-class Range:
+class Range(NamedTuple):
     """Finite numbers above 0, unless it says otherwise."""
 
     allows_zero: bool = False
@@ -43,6 +42,6 @@ POSITIVE = Range()
 ZERO_OR_MORE = Range(allows_zero=True)
 #: People write the largest float for "never".
 SECONDS = Range(most=sys.float_info.max, most_used=POSITIVE.most)
-SECONDS_OR_ZERO = replace(SECONDS, allows_zero=True)
+SECONDS_OR_ZERO = SECONDS._replace(allows_zero=True)
 #: A shorter interval would keep one of our threads, and so the GIL, busy all the time.
-INTERVAL = replace(SECONDS, least_used=0.0001)
+INTERVAL = SECONDS._replace(least_used=0.0001)

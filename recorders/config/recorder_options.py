@@ -5,8 +5,7 @@ from __future__ import annotations
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 from recorders._text import did_you_mean, printable
 from recorders.config.convert import convert, describe
@@ -20,8 +19,7 @@ class UnknownOptionError(ConfigError):
     """`recorder_spec` or `sampler_spec` has a key that no selected plugin takes."""
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """One keyword argument of a plugin's constructor."""
 
     annotation: Any

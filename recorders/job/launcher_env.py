@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 Environ = Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class LauncherInfo:
+class LauncherInfo(NamedTuple):
     """One launcher's view. None or "" means that it does not say."""
 
     launcher: str
@@ -34,7 +33,7 @@ class LauncherInfo:
     host_count: int | None = None
     #: How many accelerators it gave this host or pod.
     host_accelerators: int | None = None
-    metadata: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str] = MappingProxyType({})
 
 
 def env_str(environ: Environ, *names: str) -> str:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from recorders.analysis.timeline.header import Header
 from recorders.job.model import Job
@@ -31,8 +31,7 @@ _FILE_NAME = re.compile(
 )
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class FileName:
+class FileName(NamedTuple):
     """What the name of a process's file says."""
 
     stem: str

@@ -142,11 +142,6 @@ class Ring:
         data[: length - before_wrap] = bytes(length - before_wrap)
         return data
 
-    def half_full(self, sequence: int) -> bool:
-        """Says whether half a ring has been written from that sequence number on."""
-        sequence += self.slot_count // 2 - 1
-        return self._words(sequence, 1)[3] >= (sequence + 1) * _SLOT
-
     @property
     def saved(self) -> int:
         """The sequence number of the first record that is not yet in the journal."""

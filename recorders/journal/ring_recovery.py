@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from recorders._encoding import RECORD, Batch
 from recorders.analysis.timeline.header import Header
@@ -34,8 +34,7 @@ def ring_label(header: Header, location: str) -> bytes:
     return format.encode_header(header) + os.fsencode(location)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FoundRing:
+class FoundRing(NamedTuple):
     """Another process's ring."""
 
     path: str

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import posixpath
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from recorders.samplers.kernel_files import read_number, read_table, read_text
 
 _KIB = 1024
 
 
-@dataclass(frozen=True, kw_only=True)
-class Memory:
+class Memory(NamedTuple):
     """Memory in use, against the most that may be used."""
 
     #: Without the page cache, which the kernel frees before it kills anything.
@@ -19,8 +18,7 @@ class Memory:
     limit_bytes: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class _MemoryFiles:
+class _MemoryFiles(NamedTuple):
     """The names that one version of cgroups uses."""
 
     limit: str

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from math import ceil
 
-from recorders.summary import StepTimes
+from recorders import summary
 
 #: A bucket holds the times that share this many leading bits, so it is under 0.8% wide.
 _BITS = 8
@@ -58,11 +58,11 @@ def _put(histogram: Histogram, bound: int, count: int, total: int, largest: int)
         histogram[bound] = [count, total, largest]
 
 
-def step_times(histogram: Histogram, recent: Sequence[int]) -> StepTimes:
+def step_times(histogram: Histogram, recent: Sequence[int]) -> summary.StepTimes:
     """Return the percentiles, each the mean of the bucket that holds its nearest rank."""
     rows = [histogram[bound] for bound in sorted(histogram)]
     if not rows:
-        return StepTimes()
+        return summary.StepTimes()
     buckets = tuple((total / count / 1e9, count) for count, total, _ in rows)
     steps = sum(count for _, count in buckets)
 
@@ -75,7 +75,7 @@ def step_times(histogram: Histogram, recent: Sequence[int]) -> StepTimes:
         return seconds
 
     middle = median(recent) if recent else 0
-    return StepTimes(
+    return summary.StepTimes(
         buckets=buckets,
         count=steps,
         total=sum(row[1] for row in rows) / 1e9,

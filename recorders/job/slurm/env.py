@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from recorders.job.launcher_env import Environ, LauncherInfo, env_int, env_str
 from recorders.job.slurm.hostlist import expand_hosts
@@ -29,8 +28,7 @@ def slurm(environ: Environ) -> LauncherInfo | None:
         metadata={"slurm_account": account} if account else {},
     )
     if in_step:
-        launch = replace(
-            launch,
+        launch = launch._replace(
             rank=env_int(environ, "SLURM_PROCID"),
             world_size=env_int(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
             local_rank=env_int(environ, "SLURM_LOCALID"),
@@ -76,8 +74,7 @@ def _in_group(launch: LauncherInfo, environ: Environ) -> LauncherInfo:
     # One torchrun world may span the groups, with its rank 0 in any of them.
     role_nodes = sum(len(hosts[n]) for n in groups if roles[n][0] == role)
     spans = (env_int(environ, "GROUP_WORLD_SIZE") or 0) > role_nodes
-    return replace(
-        launch,
+    return launch._replace(
         role=role,
         replica=hosts[group].index(launch.host) if replica is None else replica,
         first_role=spans or role == roles[0][0],
