@@ -106,7 +106,7 @@ class _Search(NamedTuple):
     """What was found in a range of steps."""
 
     #: The same key means the same samples.
-    key: tuple[int, ...]
+    key: tuple[float, ...]
     found: list[Slowdown]
     #: The attempt's totals at the time, and at the last look that this search was good enough for.
     searched: Totals
