@@ -105,7 +105,7 @@ class DigestedTimeline(Timeline):
             state: Its state, restored.
             notes: The notes of all those rollups. Readings may be left out.
         """
-        super().__init__(header, state=state, state_snapshot=rollup.state)
+        super().__init__(header, state=state)
         self._history = history
         self._base = rollup.mark
         self._base_sequence = rollup.after[0]
@@ -118,7 +118,7 @@ class DigestedTimeline(Timeline):
         self._has_jumps = digest.jumps is not None
         jumps = array("q", digest.jumps or ())
         self._add(rollup._replace(notes=notes, owns=array("q"), jumps=jumps, parts={}), None)
-        self._continue_from(rollup)
+        self._continue_from(rollup._replace(state=b""))
         self._blocks = digest.blocks
         self._unsummed.clear()
         #: The columns of the records before this sequence number are not in memory.

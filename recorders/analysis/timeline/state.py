@@ -12,7 +12,10 @@ from __future__ import annotations
 
 import json
 import math
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from recorders._encoding import NO_STEP, bits_float
@@ -155,7 +158,8 @@ class SpanStats:
     #: Of what ended before the last rollup.
     total: int = 0
     count: int = 0
-    recent: list[int] = field(default_factory=list)
+    #: An array, since a reader of thousands of processes holds many of these.
+    recent: Sequence[int] = field(default_factory=partial(array, "q"))
     #: Since the last rollup: the self times, and for each the index of the step then unfinished.
     owns: list[int] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
@@ -173,13 +177,13 @@ class SpanStats:
 
     def samples(self) -> list[int]:
         """Return the latest self times, oldest first."""
-        return (self.recent + self.owns[-RECENT:])[-RECENT:]
+        return [*self.recent, *self.owns[-RECENT:]][-RECENT:]
 
     def roll_up(self) -> None:
         """Move what ended since the last rollup into the totals."""
         self.total = self.finished_ns()
         self.count = self.finished_count
-        self.recent = self.samples()
+        self.recent = array("q", self.samples())
         self.owns = []
         self.rows = []
 
@@ -323,7 +327,7 @@ def restore(data: bytes, *, migrate: bool = True, is_leader: bool = False) -> St
         state = _from_json(State(**{"revision": 1, **json.loads(data)}))
         if migrate and state.revision != REVISION:
             _migrate(state, is_leader=is_leader)
-    except (TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError("not a snapshot") from error
     return state
 
@@ -378,7 +382,7 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, Span):
         return [value.label.name, value.start, value.own]
     if isinstance(value, SpanStats):
-        return [value.name, value.total, value.count, value.recent]
+        return [value.name, value.total, value.count, list(value.recent)]
     return {item.name: getattr(value, item.name) for item in fields(value)}
 
 
@@ -391,8 +395,11 @@ def _from_json(state: Any) -> State:
     def spans(items: list[Any], labels: dict[str, SpanStats]) -> list[Span]:
         return [Span(labels[name], start, self_ns) for name, start, self_ns in items]
 
-    state.labels = {name: SpanStats(*item) for name, item in state.labels.items()}
-    state.sections = {name: SpanStats(*item) for name, item in state.sections.items()}
+    def stats(name: str, total: int, count: int, recent: list[int]) -> SpanStats:
+        return SpanStats(name, total, count, array("q", recent))
+
+    state.labels = {name: stats(*item) for name, item in state.labels.items()}
+    state.sections = {name: stats(*item) for name, item in state.sections.items()}
     state.fixed = spans(state.fixed, state.labels)
     state.open_phases = {int(t): spans(s, state.labels) for t, s in state.open_phases.items()}
     state.open_sections = {int(t): spans(s, state.sections) for t, s in state.open_sections.items()}

@@ -79,14 +79,9 @@ class Timeline:
     """
 
     def __init__(
-        self,
-        header: Header,
-        *,
-        bounded: bool = False,
-        state: State | None = None,
-        state_snapshot: bytes = b"",
+        self, header: Header, *, bounded: bool = False, state: State | None = None
     ) -> None:
-        """Begin with no records, or with a restored state and the snapshot that it came from."""
+        """Begin with no records, or with the state of a rollup."""
         self.header = header
         self.bounded = bounded
         self._use(state or State())
@@ -107,8 +102,9 @@ class Timeline:
         self.pace_cache: dict[Any, Any] = {}
         self._notes: list[Note] = []
         self._past = PastTotals(header.limits)
-        #: At the last rollup: the state, `reached`, and the time.
-        self._rolled_state = state_snapshot or snapshot(self.state)
+        #: At the last rollup: the state, `reached`, and the time. While the state is unchanged,
+        #: its snapshot may be left empty.
+        self._rolled_state = b""
         self._rolled_reached = (0, 0)
         self._rolled_ns = 0
         #: Since the last rollup: the batches, and the notes of archived stalls and readings.
@@ -118,7 +114,15 @@ class Timeline:
     def _use(self, state: State) -> None:
         self.state = state
         self._tracker = SpanTracker(self.header.limits, state)
-        self._dispatcher = RecordDispatcher(self._tracker)
+        self._made_dispatcher: RecordDispatcher | None = None
+
+    @property
+    def _dispatcher(self) -> RecordDispatcher:
+        """What changes the state. Most processes of a large run never need one."""
+        if self._made_dispatcher is None:
+            self._rolled_state = self._rolled_state or snapshot(self.state)
+            self._made_dispatcher = RecordDispatcher(self._tracker)
+        return self._made_dispatcher
 
     # The process.
 
@@ -129,7 +133,7 @@ class Timeline:
     @property
     def notes(self) -> list[Note]:
         """Its failures, exits, stalls and recoveries, oldest first."""
-        return self._notes + self._dispatcher.notes
+        return self._notes + (self._made_dispatcher.notes if self._made_dispatcher else [])
 
     @property
     def last_seen_ns(self) -> int:
@@ -201,6 +205,7 @@ class Timeline:
         """
         state = self.state
         tracker = self._tracker
+        dispatcher = self._dispatcher
         for attempt in state.attempts:
             attempt.early = tracker.early(attempt)
         totals = tracker.totals(state.last)
@@ -213,7 +218,7 @@ class Timeline:
             before=self._rolled_reached,
             after=self.reached,
             mark=totals,
-            notes=self._dispatcher.notes + self._archive_notes,
+            notes=dispatcher.notes + self._archive_notes,
             owns=step_ns,
             jumps=array("q", [number for jump in tracker.jumps for number in jump]),
             parts=parts,
@@ -221,8 +226,8 @@ class Timeline:
         )
         state_before = self._rolled_state
         batches = self._pending
-        self._dispatcher.notes = []
-        self._dispatcher.amount_parts = {}
+        dispatcher.notes = []
+        dispatcher.amount_parts = {}
         tracker.jumps = []
         self._pending = []
         self._archive_notes = []
