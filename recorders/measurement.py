@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from recorders._threads import BackgroundThread
-from recorders.capture import ring_writer
+from recorders.capture import hot_path, ring_writer
 from recorders.capture.blocks import call, phase, section
 from recorders.capture.exceptions import record_failure, record_signal
 from recorders.capture.exit_hooks import ExitHooks
@@ -99,6 +99,7 @@ class Measurement:
     def observer(self, observer: SpanObserver | None) -> None:
         if self._pipeline and _current is self:
             self._pipeline.writer.observer = observer
+            hot_path.expect_observer()
 
     def summary(self) -> Summary:
         """Returns the state so far. In the leader it covers the earlier attempts too."""

@@ -24,7 +24,16 @@ IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 FILE_NAME = "_c_writer" + (
     sysconfig.get_config_var("EXT_SUFFIX") if IS_FREE_THREADED else ".abi3.so"
 )
-_FLAGS = ["-O2", "-std=gnu11", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden", "-pthread"]
+_FLAGS = [
+    "-O2",
+    "-std=gnu11",
+    "-Wall",
+    "-Wextra",
+    "-fPIC",
+    "-fno-plt",
+    "-fvisibility=hidden",
+    "-pthread",
+]
 _LINK_FLAGS = (
     ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
 )
@@ -61,17 +70,22 @@ def build(directory: Path) -> Path:
         *find_compiler(),
         *_FLAGS,
         *shlex.split(os.environ.get("CFLAGS", "")),
-        *(f"-I{path}" for path in headers),
+        *(f"-I{path}" for path in [SOURCES, *headers]),
         f'-DSOURCE_CHECKSUM="{source_checksum()}"',
         *_LINK_FLAGS,
-        *map(str, sorted(SOURCES.glob("[a-z]*.c"))),
     ]
+    # As one unit, so that calls between the files are inlined.
+    unit = "".join(f'#include "{path.name}"\n' for path in sorted(SOURCES.glob("[a-z]*.c")))
     try:
         # A running job may have the old file mapped, so it is replaced and not written over.
         with tempfile.TemporaryDirectory(dir=directory, prefix=".build-") as scratch:
             built = Path(scratch, FILE_NAME)
             done = subprocess.run(
-                [*command, "-o", str(built)], capture_output=True, text=True, errors="replace"
+                [*command, "-o", str(built), "-x", "c", "-"],
+                input=unit,
+                capture_output=True,
+                text=True,
+                errors="replace",
             )
             if done.returncode:
                 raise BuildError(f"{command[0]} failed:\n{done.stderr.strip()}")

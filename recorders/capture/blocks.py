@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable
 from time import monotonic_ns
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from recorders._encoding import call_name, clip
 from recorders.capture import exceptions, hot_path, ring_writer
@@ -88,6 +88,7 @@ def _cached(cache: dict[str, Block], create: Callable[[str], Block], given: obje
     return block
 
 
+@hot_path.cached_in(_phases)
 def phase(name: str) -> Block:
     """Returns a context manager and decorator that marks time that is not training.
 
@@ -97,6 +98,7 @@ def phase(name: str) -> Block:
     return _cached(_phases, _new_phase, name)
 
 
+@hot_path.cached_in(_sections)
 def section(name: str) -> Block:
     """Returns a context manager and decorator that times a part of a step. It stays productive.
 
@@ -104,10 +106,6 @@ def section(name: str) -> Block:
         name: Any name. `sync` means waiting for other ranks.
     """
     return _cached(_sections, _new_section, name)
-
-
-if not TYPE_CHECKING:
-    phase, section = hot_path.speed_up_blocks(_phases, phase, _sections, section)
 
 
 class _Call(Block):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import sys
@@ -9,7 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from recorders.capture import python_writer
 
@@ -62,29 +63,54 @@ def _choose() -> tuple[ModuleType | None, str | None]:
         return None, str(error)
 
 
+def _like(original: _F, wrapper: Any) -> _F:
+    """Gives a C function the name, docstring and signature of the one that it stands for."""
+    return cast(_F, functools.update_wrapper(wrapper, original))
+
+
+def _traceable(original: _F, wrapper: Any) -> _F:
+    """Like `_like`, and has `torch.compile` trace the original, which may do nothing at all."""
+    # Older releases of PyTorch read the first of these, and newer ones the other two.
+    vars(wrapper).update(
+        _torchdynamo_inline=original, __script_if_tracing_wrapper=True, __original_fn=original
+    )
+    return _like(original, wrapper)
+
+
 #: The reason is None while the C writer is in use.
 _extension, python_reason = _choose()
-if TYPE_CHECKING:
-    _chosen = python_writer
-    from recorders.capture.python_writer import Cursor as Cursor
-    from recorders.capture.python_writer import Marker as Marker
-else:
-    _chosen = _extension or python_writer
-    Cursor = _chosen.Cursor
-    Marker = _chosen.Marker
-attach = _chosen.attach
-record = _chosen.record
-record_at = _chosen.record_at
+record = python_writer.record
+record_at = python_writer.record_at
 # They pickle by these names, so a host with the other writer can load them.
 record.__module__ = record_at.__module__ = __name__
+if _extension:
+    record = _traceable(record, _extension.wrap_record(record))
+    record_at = _traceable(record_at, _extension.wrap_record_at(record_at))
+if TYPE_CHECKING or not _extension:
+    Cursor = python_writer.Cursor
+    Marker = python_writer.Marker
+else:
+    Cursor = _extension.Cursor
+    Marker = _extension.Marker
 
 
-def speed_up_blocks(
-    phases: dict[str, Any], phase: _F, sections: dict[str, Any], section: _F
-) -> tuple[_F, _F]:
-    """Returns `phase` and `section`, or C functions that call them only if the caches miss."""
-    if _extension is None:
-        return phase, section
-    _extension.use_blocks(phases, phase, sections, section)
-    _extension.phase.__module__ = _extension.section.__module__ = phase.__module__
-    return _extension.phase, _extension.section
+def attach(writer: python_writer.Writer | None) -> None:
+    """Sends events to that writer's ring, or nowhere."""
+    python_writer.attach(writer)
+    if _extension:
+        _extension.attach(writer)
+
+
+def expect_observer() -> None:
+    """Says that the attached writer has been given an observer. Until then C looks for none."""
+    if _extension:
+        _extension.expect_observer()
+
+
+def cached_in(cache: dict[str, Any]) -> Callable[[_F], _F]:
+    """Decorates a function of a name that keeps its results in `cache`, so C looks there first."""
+
+    def decorate(function: _F) -> _F:
+        return _like(function, _extension.wrap_cached(function, cache)) if _extension else function
+
+    return decorate

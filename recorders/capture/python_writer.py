@@ -9,7 +9,6 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Callable
-from threading import get_ident
 from time import monotonic_ns
 from typing import Any, Protocol
 
@@ -18,8 +17,8 @@ from recorders.events import Event
 from recorders.journal.ring import SLOT, Ring
 
 _ROOM_CHECKS_PER_TURN = 8
-_SLOT_BYTES = SLOT.size
 _STEP_LIMIT = -NO_STEP
+_pack_slot = SLOT.pack_into
 #: As it exits, Python may set all globals to None. Each function therefore tests this one first.
 _writer: Writer | None = None
 
@@ -29,8 +28,8 @@ class Writer(Protocol):
 
     cursor: Cursor
     observer: Any
-    plain_codes: dict[Event, int]
-    thread_tags: dict[int, int]
+    #: Its `tags` holds the calling thread's tags of the plain events that it has recorded.
+    this_thread: Any
 
     def tag(self, event: Event, name: str | None) -> int: ...
 
@@ -50,37 +49,39 @@ class Cursor:
 
     def __init__(self, ring: Ring, check_room: Callable[[int], object]) -> None:
         """`check_room` is called with the number of slots used, after each eighth of the ring."""
-        self._ring = ring
-        self._check_room = check_room
-        self._bytes_between_checks = ring.size // _ROOM_CHECKS_PER_TURN
-        self._sequences = itertools.count()
+        self.ring = ring
+        self.check_room = check_room
+        self.bytes_between_checks = ring.size // _ROOM_CHECKS_PER_TURN
+        #: Taking the next of these claims a slot.
+        self.positions = itertools.count(SLOT.size, SLOT.size)
 
     def claim(self) -> int:
         """Claims a slot, and returns its sequence number."""
-        return next(self._sequences)
+        return next(self.positions) // SLOT.size - 1
 
-    def write(self, mono_ns: int, argument: int, tag: int, sequence: int | None = None) -> int:
-        """Writes one record, to a new slot unless given one. Returns its sequence number."""
-        if sequence is None:
-            sequence = next(self._sequences)
-        ring = self._ring
-        position = (sequence + 1) * _SLOT_BYTES
-        SLOT.pack_into(ring.buffer, position % ring.size, mono_ns, argument, tag, position)
-        if not position % self._bytes_between_checks:
-            self._check_room(sequence + 1)
-        return sequence
+    def write(self, mono_ns: int, argument: int, tag: int) -> int:
+        """Writes one record, and returns its sequence number."""
+        position = next(self.positions)
+        self._fill(position, mono_ns, argument, tag)
+        return position // SLOT.size - 1
 
     def write_together(self, mono_ns: int, records: list[tuple[int, int]]) -> None:
         """Writes pairs of an argument and a tag, with no other record between them."""
         while True:
-            sequences = list(itertools.islice(self._sequences, len(records)))
-            if sequences[-1] - sequences[0] == len(records) - 1:
+            positions = list(itertools.islice(self.positions, len(records)))
+            if positions[-1] - positions[0] == (len(records) - 1) * SLOT.size:
                 break
             # Without the GIL, another thread can take a slot in between.
-            for sequence in sequences:
-                self.write(0, 0, FILLER, sequence)
-        for sequence, (argument, tag) in zip(sequences, records, strict=True):
-            self.write(mono_ns, argument, tag, sequence)
+            for position in positions:
+                self._fill(position, 0, 0, FILLER)
+        for position, (argument, tag) in zip(positions, records, strict=True):
+            self._fill(position, mono_ns, argument, tag)
+
+    def _fill(self, position: int, mono_ns: int, argument: int, tag: int) -> None:
+        ring = self.ring
+        _pack_slot(ring.buffer, position % ring.size, mono_ns, argument, tag, position)
+        if position % self.bytes_between_checks == 0:
+            self.check_room(position // SLOT.size)
 
 
 def attach(writer: Writer | None) -> None:
@@ -106,14 +107,23 @@ def record(
     writer = _writer
     if writer is None:
         return
+    try:
+        tag = writer.this_thread.tags[event]
+    except Exception:
+        tag = None
     has_plain_step = step is None or (type(step) is int and NO_STEP < step < _STEP_LIMIT)
-    if has_plain_step and not values and type(event) is Event:
-        code = writer.plain_codes.get(event)
-        thread = writer.thread_tags.get(get_ident())
-        if code is not None and thread is not None:
-            writer.cursor.write(monotonic_ns(), NO_STEP if step is None else step, code | thread)
-            return
-    writer.record(monotonic_ns(), event, step, values, None, True)
+    if tag is None or values or not has_plain_step:
+        writer.record(monotonic_ns(), event, step, values, None, True)
+        return
+    # What follows is `cursor.write`, which as a call would add a third to the cost.
+    mono_ns = monotonic_ns()
+    argument = NO_STEP if step is None else step
+    cursor = writer.cursor
+    ring = cursor.ring
+    position = next(cursor.positions)
+    _pack_slot(ring.buffer, position % ring.size, mono_ns, argument, tag, position)
+    if position % cursor.bytes_between_checks == 0:
+        cursor.check_room(position // SLOT.size)
 
 
 def record_at(

@@ -22,7 +22,7 @@ from recorders import _encoding
 from recorders._encoding import NAME_KINDS, NAME_SHIFT, NO_STEP, THREAD_SHIFT, Names
 from recorders._threads import THREAD_PREFIX
 from recorders.capture import hot_path
-from recorders.capture.tensor_reader import TensorReader, number_or_none
+from recorders.capture.tensor_reader import TensorReader
 from recorders.events import PHASES, Event
 from recorders.journal.ring import FILLING, Ring
 
@@ -49,6 +49,8 @@ _FAST = frozenset(Event) - {
     Event.HEARTBEAT,
     Event.SECTION_TIME,
 }
+#: Those of them that take no name and are not shown to the observer.
+_PLAIN = _FAST - _OBSERVED
 _SECTION_TIME = Event.SECTION_TIME.value
 _MAX_WAITING_DETAILS = 256
 _MAX_VALUES = 512
@@ -108,9 +110,15 @@ class SpanObserver(Protocol):
         """Is called before a failure or the job's end is written, possibly several times."""
 
 
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.tags: dict[Event, int] = {}
+
+
 class FastEvent(NamedTuple):
     """What the C writer must know of an event. It reads these fields by their position."""
 
+    event: Event
     code: int
     is_observed: bool
     #: The numbers of the names that it has had, if it takes a name.
@@ -149,11 +157,11 @@ class RingWriter:
         #: Is called before `START_JOB` or `END_JOB` is written.
         self.on_job_event: Callable[[Event], object] = _ignore
         self._names = Names(self._announce_name, self._count_dropped_name)
-        #: The hot path's tables. The C writer keeps pointers into them, so they may only grow.
+        #: The hot path's tables. The C writer keeps these very objects, so never replace one.
         self.value_numbers = self._names.numbers["value"]
-        self.fast_events = {event: self._fast_event(event) for event in _FAST}
-        self.plain_codes = {event: event.value for event in _FAST - _OBSERVED}
-        self.thread_tags: dict[int, int] = {}
+        self.fast_events = tuple(map(self._fast_event, _FAST))
+        self.this_thread = _ThreadState()
+        self._thread_tags: dict[int, int] = {}
         self._pending: dict[int, PendingDetails] = {}
         self._details_numbers = itertools.count(1)
         self._is_job_open = False
@@ -177,23 +185,26 @@ class RingWriter:
 
     def thread_ident(self, number: int) -> int | None:
         """Returns the `threading.get_ident()` of the thread that has this number in records."""
-        tags = self.thread_tags.copy()
+        tags = self._thread_tags.copy()
         return next((ident for ident in tags if tags[ident] == number << THREAD_SHIFT), None)
 
     def thread_tag(self, ident: int | None = None) -> int:
         """Returns the part of a tag that stands for a `threading.get_ident()`, or this thread."""
         if ident is None:
             ident = threading.get_ident()
-        if ident not in self.thread_tags:
+        if ident not in self._thread_tags:
+            # This makes a thread that Python did not start known to the tensor reader.
+            threading.current_thread()
             number = next(self._thread_numbers)
             if number >= _encoding.THREAD_MASK:
                 return _encoding.THREAD_MASK << THREAD_SHIFT
-            self.thread_tags.setdefault(ident, number << THREAD_SHIFT)
-        return self.thread_tags[ident]
+            self._thread_tags.setdefault(ident, number << THREAD_SHIFT)
+        return self._thread_tags[ident]
 
     def _fast_event(self, event: Event) -> FastEvent:
         kind = NAME_KINDS.get(event)
         return FastEvent(
+            event=event,
             code=event.value,
             is_observed=event in _OBSERVED,
             name_numbers=self._names.numbers[kind] if kind else None,
@@ -299,9 +310,8 @@ class RingWriter:
                 step = values.pop("step", None)
             event = given if type(given) is Event else Event[getattr(given, "name", given).upper()]
             mono_ns = min(max(0, operator.index(mono_ns)), monotonic_ns())
-            if event in self.plain_codes:
-                tag: int | None = self.tag(event, None, ident)
-            else:
+            tag = self.this_thread.tags.get(event) if ident is None else None
+            if tag is None:
                 tag = self._prepare(mono_ns, event, values, ident, is_observed)
             if tag is None:
                 return
@@ -324,12 +334,14 @@ class RingWriter:
         ident: int | None,
         is_observed: bool,
     ) -> int | None:
-        """Returns the tag of an event that is not plain, or None if it needs no record."""
+        """Returns the tag of an event that has no cached one, or None if it needs no record."""
         if event in _INTERNAL:
             raise ValueError(event)
         if event in _STATEMENTS:
             self._record_statement(mono_ns, event, values)
             return None
+        if event in _PLAIN and ident is None:
+            return self.this_thread.tags.setdefault(event, self.tag(event, None))
         name = _pop_name(values) if event in NAME_KINDS else None
         observer = self.observer if is_observed and event in _OBSERVED else None
         if observer and observer.span_event(event, name, False):
@@ -370,7 +382,7 @@ class RingWriter:
         return NO_STEP
 
     def _write_with_values(self, mono_ns: int, step: int, tag: int, values: dict[str, Any]) -> None:
-        thread = tag >> THREAD_SHIFT << THREAD_SHIFT
+        thread = tag >> THREAD_SHIFT
         records = []
         if tag & _encoding.CODE_MASK == _SECTION_TIME:
             length_ns = round(float(values.pop("seconds")) * 1e9)
@@ -378,9 +390,9 @@ class RingWriter:
         for name, value in values.items():
             name_number = self._names.number("value", name)
             if name_number and type(value) is not float:
-                value = self.number_or_defer((mono_ns, thread, step), name, value)
+                value = self.tensors.number_or_defer((mono_ns, thread, step, name), value)
             if name_number and value is not None:
-                value_tag = _encoding.VALUE | name_number << NAME_SHIFT | thread
+                value_tag = _encoding.VALUE | name_number << NAME_SHIFT | thread << THREAD_SHIFT
                 records.append((_encoding.float_bits(value), value_tag))
         room = min(_MAX_VALUES, self.ring.slot_count // 4)
         if len(records) > room:
@@ -388,20 +400,6 @@ class RingWriter:
             del records[room:]
         records.append((step, tag))
         self.cursor.write_together(mono_ns, records)
-
-    def number_or_defer(self, event: tuple[int, int, int], name: str, value: Any) -> float | None:
-        """Returns a value as a float, or hands it to the tensor reader.
-
-        Args:
-            event: The event's time, its thread's part of a tag, and its step.
-            name: The value's name.
-            value: Anything.
-        """
-        number = number_or_none(value)
-        if number is None:
-            mono_ns, thread, step = event
-            self.tensors.add((mono_ns, thread >> THREAD_SHIFT, step, _encoding.clip(name)), value)
-        return number
 
 
 def _wake_if_filling(ring: Ring, wake: Callable[[Any], object], written: int) -> None:

@@ -3,59 +3,36 @@
 
 typedef struct {
     PyObject_HEAD
+    /* It belongs to `module`. */
+    State *state;
     PyObject *module;
     PyObject *start;
     PyObject *end;
     PyObject *name;
 } Marker;
 
-/* Returns the block from the cache. Any other call goes to the function that fills the cache. */
-static PyObject *find_block(PyObject *cache, PyObject *make, PyObject *const *args,
-                            Py_ssize_t count, PyObject *keywords)
+/* Returns the block from the cache. Any other call goes to Python, which fills the cache. */
+PyObject *find_block(Function *function, PyObject *const *args, size_t count, PyObject *keywords)
 {
-    if (!cache || !make) {
-        return PyErr_Format(PyExc_RuntimeError, "recorders.measurement is not loaded");
-    }
+    count = positional_count(count);
+    PyObject *block = NULL;
     if (count == 1 && !keywords && PyUnicode_CheckExact(args[0])) {
-        PyObject *block = dict_item(cache, args[0]);
-        if (block) {
-            return block;
-        }
+        block = dict_item(function->cache, args[0]);
     }
-    PyObject *tuple = PyTuple_New(count);
-    for (Py_ssize_t index = 0; tuple && index < count; index++) {
-        PyTuple_SetItem(tuple, index, Py_NewRef(args[index]));
-    }
-    PyObject *dict = tuple ? keywords_as_dict(keywords, keywords ? args + count : NULL) : NULL;
-    PyObject *block = dict ? PyObject_Call(make, tuple, dict) : NULL;
-    Py_XDECREF(dict);
-    Py_XDECREF(tuple);
-    return block;
-}
-
-PyObject *phase(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
-{
-    PyObject **state = PyModule_GetState(module);
-    return find_block(state[PHASES], state[MAKE_PHASE], args, count, keywords);
-}
-
-PyObject *section(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
-{
-    PyObject **state = PyModule_GetState(module);
-    return find_block(state[SECTIONS], state[MAKE_SECTION], args, count, keywords);
+    return block ? block : call_original(function, args, count, keywords);
 }
 
 /* Returns 1 if an observer will write the event itself, 0 if not, and -1 on an exception. */
-static int offer_to_observer(PyObject **state, Target *target, PyObject *event, PyObject *name)
+static int offer_to_observer(State *state, Target *target, PyObject *event, PyObject *name)
 {
-    PyObject *observer = PyObject_GetAttr(target->writer, state[STR_OBSERVER]);
+    PyObject *observer = PyObject_GetAttr(target->writer, state->objects[STR_OBSERVER]);
     if (!observer) {
         return -1;
     }
     int is_taken = 0;
     if (observer != Py_None) {
-        PyObject *answer =
-            PyObject_CallMethodObjArgs(observer, state[STR_SPAN_EVENT], event, name, Py_True, NULL);
+        PyObject *method = state->objects[STR_SPAN_EVENT];
+        PyObject *answer = PyObject_CallMethodObjArgs(observer, method, event, name, Py_True, NULL);
         is_taken = answer ? PyObject_IsTrue(answer) : -1;
         Py_XDECREF(answer);
     }
@@ -66,12 +43,12 @@ static int offer_to_observer(PyObject **state, Target *target, PyObject *event, 
 /* Returns the event's tag on this thread, or -1 on an exception. */
 static int64_t block_tag(Target *target, PyObject *event, PyObject *name)
 {
-    FastEvent found;
-    if (find_event(target, event, &found)) {
-        int64_t name_tag = found.name_numbers == Py_None ? 0 : find_name(found.name_numbers, name);
+    const FastEvent *found = find_event(target, event);
+    if (found) {
+        int64_t name_tag = found->name_numbers ? find_name(found->name_numbers, name) : 0;
         if (name_tag || name == Py_None) {
             int64_t thread = thread_tag(target, Py_None);
-            return thread < 0 ? -1 : found.code | name_tag | thread;
+            return thread < 0 ? -1 : found->code | name_tag | thread;
         }
     }
     return take_int(PyObject_CallMethod(target->writer, "tag", "OO", event, name));
@@ -80,23 +57,21 @@ static int64_t block_tag(Target *target, PyObject *event, PyObject *name)
 /* Records the start or the end. Returns a negative number on an exception. */
 static int64_t mark(Marker *marker, PyObject *event)
 {
-    if (!marker->module) {
-        return 0;
-    }
-    PyObject **state = PyModule_GetState(marker->module);
-    PyObject *capsule;
-    Target *target = acquire_target(state, &capsule);
+    Target *target = marker->state ? acquire_target(marker->state) : NULL;
     if (!target) {
         return 0;
     }
-    int64_t status = offer_to_observer(state, target, event, marker->name);
+    int64_t status = 0;
+    if (target->may_have_observer) {
+        status = offer_to_observer(marker->state, target, event, marker->name);
+    }
     if (status == 0) {
         Record record = {.argument = NO_STEP, .tag = block_tag(target, event, marker->name)};
         status = record.tag < 0
                      ? -1
                      : write_records(target->cursor, target->slots, monotonic_ns(), &record, 1);
     }
-    Py_DECREF(capsule);
+    release_target(target);
     return status;
 }
 
@@ -152,6 +127,7 @@ static int marker_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keywo
     marker->end = Py_NewRef(end);
     marker->name = Py_NewRef(name);
     marker->module = Py_NewRef(module);
+    marker->state = PyModule_GetState(module);
     return 0;
 }
 

@@ -10,9 +10,9 @@ PyAPI_FUNC(int) PyObject_AsWriteBuffer(PyObject *, void **, Py_ssize_t *);
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 /* Returns a memoryview of the ring's buffer. `slots` is valid for as long as that lives. */
-PyObject *pin_slots(PyObject **state, Cursor *cursor, Slot **slots)
+PyObject *pin_slots(State *state, Cursor *cursor, Slot **slots)
 {
-    PyObject *buffer = PyObject_GetAttr(cursor->ring, state[STR_BUFFER]);
+    PyObject *buffer = PyObject_GetAttr(cursor->ring, state->objects[STR_BUFFER]);
     PyObject *view = buffer ? PyMemoryView_FromObject(buffer) : NULL;
     Py_XDECREF(buffer);
     void *start;
@@ -29,15 +29,28 @@ PyObject *pin_slots(PyObject **state, Cursor *cursor, Slot **slots)
     return view;
 }
 
+/* Returns the first one's sequence number. */
+static uint64_t claim_slots(Cursor *cursor, size_t count)
+{
+#ifdef Py_GIL_DISABLED
+    return atomic_fetch_add_explicit(&cursor->claimed_slots, count, memory_order_relaxed);
+#else
+    /* The GIL makes this atomic already. */
+    uint64_t first = atomic_load_explicit(&cursor->claimed_slots, memory_order_relaxed);
+    atomic_store_explicit(&cursor->claimed_slots, first + count, memory_order_relaxed);
+    return first;
+#endif
+}
+
 /* Writes records with no other between them. Returns the last one's sequence number, or -1 if
  * `check_room` raised. */
-int64_t write_records(Cursor *cursor, Slot *slots, int64_t mono_ns, const Record *records,
-                      size_t count)
+ALWAYS_INLINE int64_t write_records(Cursor *cursor, Slot *slots, int64_t mono_ns,
+                                    const Record *records, size_t count)
 {
     if (cursor->fork_count != fork_count) {
         return 0;
     }
-    uint64_t before = atomic_fetch_add_explicit(&cursor->claimed_slots, count, memory_order_relaxed);
+    uint64_t before = claim_slots(cursor, count);
     uint64_t after = before + count;
     for (size_t index = 0; index < count; index++) {
         uint64_t number = before + index + 1;
@@ -64,8 +77,9 @@ int64_t write_records(Cursor *cursor, Slot *slots, int64_t mono_ns, const Record
 /* Writes to the ring's present buffer, which is a private one once the ring is closed. */
 static PyObject *write_to_ring(PyObject *self, int64_t mono_ns, const Record *records, size_t count)
 {
-    Slot *slots;
-    PyObject *view = pin_slots(PyType_GetModuleState(Py_TYPE(self)), (Cursor *)self, &slots);
+    Slot *slots = NULL;
+    State *state = PyType_GetModuleState(Py_TYPE(self));
+    PyObject *view = state ? pin_slots(state, (Cursor *)self, &slots) : NULL;
     if (!view) {
         return NULL;
     }
@@ -110,7 +124,7 @@ static PyObject *cursor_write_together(PyObject *self, PyObject *args)
 
 static PyObject *cursor_claim(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return PyLong_FromUnsignedLongLong(atomic_fetch_add(&((Cursor *)self)->claimed_slots, 1));
+    return PyLong_FromUnsignedLongLong(claim_slots((Cursor *)self, 1));
 }
 
 static PyObject *cursor_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))

@@ -1,72 +1,25 @@
-/* The module `recorders.capture._c_writer`. A test holds its docstrings to the Python writer's. */
+/* The module `recorders.capture._c_writer`. */
 #include "writer.h"
 
 #include <pthread.h>
 
-PyDoc_STRVAR(
-    record_doc,
-    "record($module, event=None, step=None, /, **values)\n--\n\n"
-    "Records that an event happened now. Does nothing before `initialize`, and never raises.\n"
-    "\n"
-    "It is safe on any thread and in signal handlers.\n"
-    "\n"
-    "Args:\n"
-    "    event: An `Event`, its name, or a member of another enum with that name.\n"
-    "    step: The optimizer step. It is converted at once, so it should not live on a device.\n"
-    "    **values: Numbers to keep with the event. Tensors are read later, on another thread.\n"
-    "        `event=` and `step=` stand for the two arguments above where those are not given, and\n"
-    "        are ordinary values otherwise.");
-
-PyDoc_STRVAR(
-    record_at_doc,
-    "record_at($module, monotonic_ns=None, event=None, step=None, /, *, on_thread=None, **values)"
-    "\n--\n\n"
-    "Records an event that happened earlier. It is otherwise like `record`.\n"
-    "\n"
-    "Args:\n"
-    "    monotonic_ns: A `time.monotonic_ns()`. An event cannot go before the training thread's\n"
-    "        previous step or phase event, and is then counted from there.\n"
-    "    event: As for `record`.\n"
-    "    step: As for `record`.\n"
-    "    on_thread: A `threading.get_ident()`, to record the event for another thread.\n"
-    "    **values: As for `record`.");
-
-PyDoc_STRVAR(
-    phase_doc,
-    "phase($module, /, name)\n--\n\n"
-    "Returns a context manager and decorator that marks time that is not training.\n"
-    "\n"
-    "Args:\n"
-    "    name: A built-in phase, such as `data_loading`. Any other name makes a custom phase.");
-
-PyDoc_STRVAR(
-    section_doc,
-    "section($module, /, name)\n--\n\n"
-    "Returns a context manager and decorator that times a part of a step. It stays productive.\n"
-    "\n"
-    "Args:\n"
-    "    name: Any name. `sync` means waiting for other ranks.");
-
-static void replace(PyObject **place, PyObject *object)
+static PyObject *wrap_record(PyObject *module, PyObject *original)
 {
-    PyObject *old = *place;
-    *place = Py_NewRef(object);
-    Py_XDECREF(old);
+    return new_function(module, record, original, NULL);
 }
 
-static PyObject *use_blocks(PyObject *module, PyObject *args)
+static PyObject *wrap_record_at(PyObject *module, PyObject *original)
 {
-    PyObject **state = PyModule_GetState(module);
-    PyObject *phases, *make_phase, *sections, *make_section;
-    if (!PyArg_ParseTuple(args, "O!OO!O", &PyDict_Type, &phases, &make_phase, &PyDict_Type,
-                          &sections, &make_section)) {
+    return new_function(module, record_at, original, NULL);
+}
+
+static PyObject *wrap_cached(PyObject *module, PyObject *args)
+{
+    PyObject *original, *cache;
+    if (!PyArg_ParseTuple(args, "OO!", &original, &PyDict_Type, &cache)) {
         return NULL;
     }
-    replace(&state[PHASES], phases);
-    replace(&state[MAKE_PHASE], make_phase);
-    replace(&state[SECTIONS], sections);
-    replace(&state[MAKE_SECTION], make_section);
-    return Py_NewRef(Py_None);
+    return new_function(module, find_block, original, cache);
 }
 
 static PyObject *read_clock(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -74,16 +27,12 @@ static PyObject *read_clock(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
     return PyLong_FromLongLong(monotonic_ns());
 }
 
-#define FAST_FUNCTION(name) \
-    {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL | METH_KEYWORDS, name##_doc}
-
 static PyMethodDef functions[] = {
-    FAST_FUNCTION(record),
-    FAST_FUNCTION(record_at),
-    FAST_FUNCTION(phase),
-    FAST_FUNCTION(section),
+    {"wrap_record", wrap_record, METH_O, "Returns the C version of `record`."},
+    {"wrap_record_at", wrap_record_at, METH_O, "Returns the C version of `record_at`."},
+    {"wrap_cached", wrap_cached, METH_VARARGS, "Returns the C version of `phase` or `section`."},
     {"attach", attach, METH_O, "Sends events to that writer's ring, or nowhere."},
-    {"use_blocks", use_blocks, METH_VARARGS, "Tells `phase` and `section` where blocks are kept."},
+    {"expect_observer", expect_observer, METH_NOARGS, "Has C look for the writer's observer."},
     {"monotonic_ns", read_clock, METH_NOARGS, "Reads the clock that events get their time from."},
     {NULL, NULL, 0, NULL},
 };
@@ -101,23 +50,28 @@ static void watch_forks(void)
 static int exec_module(PyObject *module)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    static const char *const names[STATE_SIZE] = {
+    static const char *const names[OBJECT_COUNT] = {
+        [STR_APPEND] = "append",
         [STR_BUFFER] = "buffer",
+        [STR_DETACH] = "detach",
+        [STR_NDIM] = "ndim",
         [STR_NUMBER_OR_DEFER] = "number_or_defer",
         [STR_OBSERVER] = "observer",
-        [STR_RECORD] = "record",
+        [STR_REQUIRES_GRAD] = "requires_grad",
         [STR_SPAN_EVENT] = "span_event",
+        [STR_VERSION] = "_version",
     };
     pthread_once(&once, watch_forks);
-    PyObject **state = PyModule_GetState(module);
-    for (int index = 0; index < STATE_SIZE; index++) {
-        if (names[index] && !(state[index] = PyUnicode_InternFromString(names[index]))) {
+    PyObject **objects = ((State *)PyModule_GetState(module))->objects;
+    for (int index = 0; index < OBJECT_COUNT; index++) {
+        if (names[index] && !(objects[index] = PyUnicode_InternFromString(names[index]))) {
             return -1;
         }
     }
-    if (!(state[CURRENT] = Py_BuildValue("[O]", Py_None)) ||
-        !(state[CURSOR_TYPE] = PyType_FromModuleAndSpec(module, &cursor_spec, NULL)) ||
-        PyModule_AddObjectRef(module, "Cursor", state[CURSOR_TYPE]) < 0) {
+    if (!(objects[CURRENT] = Py_BuildValue("[O]", Py_None)) ||
+        !(objects[CURSOR_TYPE] = PyType_FromModuleAndSpec(module, &cursor_spec, NULL)) ||
+        !(objects[FUNCTION_TYPE] = PyType_FromModuleAndSpec(module, &function_spec, NULL)) ||
+        PyModule_AddObjectRef(module, "Cursor", objects[CURSOR_TYPE]) < 0) {
         return -1;
     }
     PyObject *marker_type = PyType_FromModuleAndSpec(module, &marker_spec, NULL);
@@ -128,25 +82,31 @@ static int exec_module(PyObject *module)
 
 static int traverse_module(PyObject *module, visitproc visit, void *arg)
 {
-    PyObject **state = PyModule_GetState(module);
-    for (int index = 0; index < STATE_SIZE; index++) {
-        Py_VISIT(state[index]);
+    PyObject **objects = ((State *)PyModule_GetState(module))->objects;
+    for (int index = 0; index < OBJECT_COUNT; index++) {
+        Py_VISIT(objects[index]);
     }
     return 0;
 }
 
 static int clear_module(PyObject *module)
 {
-    PyObject **state = PyModule_GetState(module);
-    for (int index = 0; index < STATE_SIZE; index++) {
-        Py_CLEAR(state[index]);
-    }
+    State *state = PyModule_GetState(module);
+    set_target(state, NULL);
+    Py_CLEAR(state->objects[CURRENT]);
+    Py_CLEAR(state->objects[CURSOR_TYPE]);
+    Py_CLEAR(state->objects[FUNCTION_TYPE]);
     return 0;
 }
 
+/* The names go only now, since a cursor may still be used after the module is cleared. */
 static void free_module(void *module)
 {
     clear_module(module);
+    PyObject **objects = ((State *)PyModule_GetState(module))->objects;
+    for (int index = 0; index < OBJECT_COUNT; index++) {
+        Py_CLEAR(objects[index]);
+    }
 }
 
 static PyModuleDef_Slot module_slots[] = {
@@ -161,7 +121,7 @@ static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "recorders.capture._c_writer",
     .m_doc = "The hot path in C.",
-    .m_size = STATE_SIZE * sizeof(PyObject *),
+    .m_size = sizeof(State),
     .m_methods = functions,
     .m_slots = module_slots,
     .m_traverse = traverse_module,

@@ -12,111 +12,172 @@ static _Thread_local struct {
 static void free_target(PyObject *capsule)
 {
     Target *target = PyCapsule_GetPointer(capsule, NULL);
+    for (size_t index = 0; index < EVENT_TABLE_SIZE; index++) {
+        Py_XDECREF(target->events[index].event);
+        Py_XDECREF(target->events[index].name_numbers);
+    }
     Py_XDECREF(target->view);
     Py_XDECREF((PyObject *)target->cursor);
-    Py_XDECREF(target->event_type);
-    Py_XDECREF(target->fast_events);
     Py_XDECREF(target->value_numbers);
     Py_XDECREF(target->writer);
+    Py_XDECREF(target->tensors);
+    Py_XDECREF(target->value_kinds);
+    Py_XDECREF(target->waiting_values);
     PyMem_Free(target);
 }
 
-/* Returns an attribute of the writer, which must have exactly that type. */
-static PyObject *typed_attribute(PyObject *writer, const char *name, PyTypeObject *type)
+/* Returns an attribute, which must have exactly that type. */
+static PyObject *typed_attribute(PyObject *owner, const char *name, PyTypeObject *type)
 {
-    PyObject *value = PyObject_GetAttrString(writer, name);
+    PyObject *value = PyObject_GetAttrString(owner, name);
     if (value && Py_TYPE(value) != type) {
         Py_DECREF(value);
-        return PyErr_Format(PyExc_TypeError, "the writer's %s is no %R", name, type);
+        return PyErr_Format(PyExc_TypeError, "%s is no %R", name, type);
     }
     return value;
 }
 
-static int fill_target(PyObject **state, Target *target, PyObject *writer)
+/* Returns the event's entry in the hash table, or the empty one where it belongs. */
+static FastEvent *event_entry(Target *target, PyObject *event)
 {
-    target->id = atomic_fetch_add(&target_count, 1) + 1;
-    target->writer = Py_NewRef(writer);
-    PyTypeObject *cursor_type = (PyTypeObject *)state[CURSOR_TYPE];
-    if (!(target->cursor = (Cursor *)typed_attribute(writer, "cursor", cursor_type)) ||
-        !(target->fast_events = typed_attribute(writer, "fast_events", &PyDict_Type)) ||
-        !(target->value_numbers = typed_attribute(writer, "value_numbers", &PyDict_Type)) ||
-        !(target->view = pin_slots(state, target->cursor, &target->slots))) {
+    size_t index = (uintptr_t)event * UINT64_C(0x9E3779B97F4A7C15) >> (64 - EVENT_TABLE_BITS);
+    while (target->events[index].event && target->events[index].event != event) {
+        index = (index + 1) % EVENT_TABLE_SIZE;
+    }
+    return &target->events[index];
+}
+
+/* Returns NULL unless the object is an event that C may write. */
+const FastEvent *find_event(Target *target, PyObject *event)
+{
+    FastEvent *entry = event_entry(target, event);
+    return entry->event ? entry : NULL;
+}
+
+static int copy_events(Target *target, PyObject *events)
+{
+    if (PyTuple_Size(events) > EVENT_TABLE_SIZE / 2) {
+        PyErr_SetString(PyExc_ValueError, "there are too many events for the C writer's table");
         return -1;
     }
-    Py_ssize_t position = 0;
-    PyObject *event;
-    if (PyDict_Next(target->fast_events, &position, &event, NULL)) {
-        target->event_type = Py_NewRef((PyObject *)Py_TYPE(event));
+    for (Py_ssize_t index = 0; index < PyTuple_Size(events); index++) {
+        PyObject *event, *names;
+        int code, is_observed;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(events, index), "OipO", &event, &code, &is_observed,
+                              &names)) {
+            return -1;
+        }
+        *event_entry(target, event) = (FastEvent){
+            .event = Py_NewRef(event),
+            .code = code,
+            .is_observed = is_observed,
+            .name_numbers = PyDict_Check(names) ? Py_NewRef(names) : NULL,
+        };
     }
     return 0;
 }
 
-static PyObject *new_target(PyObject **state, PyObject *writer)
+static int fill_target(State *state, Target *target, PyObject *writer)
+{
+    target->id = atomic_fetch_add(&target_count, 1) + 1;
+    target->writer = Py_NewRef(writer);
+    PyTypeObject *cursor_type = (PyTypeObject *)state->objects[CURSOR_TYPE];
+    if (!(target->cursor = (Cursor *)typed_attribute(writer, "cursor", cursor_type)) ||
+        !(target->view = pin_slots(state, target->cursor, &target->slots)) ||
+        !(target->value_numbers = typed_attribute(writer, "value_numbers", &PyDict_Type)) ||
+        !(target->tensors = PyObject_GetAttrString(writer, "tensors")) ||
+        !(target->value_kinds = typed_attribute(target->tensors, "kinds", &PyDict_Type)) ||
+        !(target->waiting_values = PyObject_GetAttrString(target->tensors, "waiting"))) {
+        return -1;
+    }
+    target->max_waiting_values = take_int(PyObject_GetAttrString(target->tensors, "max_waiting"));
+    PyObject *events = NULL;
+    if (!PyErr_Occurred()) {
+        events = typed_attribute(writer, "fast_events", &PyTuple_Type);
+    }
+    int status = events ? copy_events(target, events) : -1;
+    Py_XDECREF(events);
+    return status;
+}
+
+static Target *new_target(State *state, PyObject *writer)
 {
     Target *target = PyMem_Calloc(1, sizeof(Target));
     if (!target) {
-        return PyErr_NoMemory();
+        PyErr_NoMemory();
+        return NULL;
     }
-    PyObject *capsule = PyCapsule_New(target, NULL, free_target);
-    if (!capsule) {
+    if (!(target->capsule = PyCapsule_New(target, NULL, free_target))) {
         PyMem_Free(target);
-    } else if (fill_target(state, target, writer) < 0) {
-        Py_CLEAR(capsule);
+        return NULL;
     }
-    return capsule;
+    if (fill_target(state, target, writer) < 0) {
+        release_target(target);
+        return NULL;
+    }
+    return target;
+}
+
+/* Takes over the reference to the target, which may be NULL. */
+void set_target(State *state, Target *target)
+{
+    /* The old target is freed last, since that may run a finalizer that records. */
+#ifdef Py_GIL_DISABLED
+    Target *old = acquire_target(state);
+    if (state->objects[CURRENT] && PyList_GET_SIZE(state->objects[CURRENT])) {
+        PyList_SetItem(state->objects[CURRENT], 0, target ? target->capsule : Py_NewRef(Py_None));
+    }
+#else
+    Target *old = state->target;
+    state->target = target;
+#endif
+    if (old) {
+        release_target(old);
+    }
 }
 
 PyObject *attach(PyObject *module, PyObject *writer)
 {
-    PyObject **state = PyModule_GetState(module);
-    PyObject *capsule = writer == Py_None ? Py_NewRef(Py_None) : new_target(state, writer);
-    if (!capsule) {
+    State *state = PyModule_GetState(module);
+    Target *target = NULL;
+    if (writer != Py_None && !(target = new_target(state, writer))) {
         return NULL;
     }
-    /* The old target is freed afterwards, since that may run a finalizer that records. */
-    PyObject *old;
-    acquire_target(state, &old);
-    int status = PyList_SetItem(state[CURRENT], 0, capsule);
-    Py_XDECREF(old);
-    return none_unless_failed(status);
+    set_target(state, target);
+    return Py_NewRef(Py_None);
 }
 
-/* Returns the target and a new reference to its capsule, or NULL for both if there is none. */
-Target *acquire_target(PyObject **state, PyObject **capsule)
+PyObject *expect_observer(PyObject *module, PyObject *Py_UNUSED(args))
 {
-    *capsule = NULL;
-    /* As Python exits, it may empty the state or the list. */
-    if (!state[CURRENT] || !Py_SIZE(state[CURRENT])) {
-        return NULL;
+    Target *target = acquire_target(PyModule_GetState(module));
+    if (target) {
+        target->may_have_observer = true;
+        release_target(target);
     }
+    return Py_NewRef(Py_None);
+}
+
+/* Returns the running measurement's target, or NULL. `release_target` must follow. */
+Target *acquire_target(State *state)
+{
 #ifdef Py_GIL_DISABLED
-    PyObject *current = PyList_GetItemRef(state[CURRENT], 0);
-#else
-    PyObject *current = Py_NewRef(PyList_GetItem(state[CURRENT], 0));
-#endif
-    if (current == Py_None) {
-        Py_DECREF(current);
+    /* As Python exits, it may empty the state or the list. */
+    if (!state->objects[CURRENT] || !PyList_GET_SIZE(state->objects[CURRENT])) {
         return NULL;
     }
-    *capsule = current;
-    return PyCapsule_GetPointer(current, NULL);
+    PyObject *capsule = PyList_GetItemRef(state->objects[CURRENT], 0);
+    return capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, NULL);
+#else
+    if (state->target) {
+        Py_INCREF(state->target->capsule);
+    }
+    return state->target;
+#endif
 }
 
-/* Says whether the object is an event that the fast path may write. */
-bool find_event(Target *target, PyObject *event, FastEvent *found)
+void release_target(Target *target)
 {
-    if ((PyObject *)Py_TYPE(event) != target->event_type) {
-        return false;
-    }
-    PyObject *entry = dict_item(target->fast_events, event);
-    if (!entry) {
-        return false;
-    }
-    found->code = PyLong_AsLong(PyTuple_GetItem(entry, 0));
-    found->is_observed = PyTuple_GetItem(entry, 1) == Py_True;
-    found->name_numbers = PyTuple_GetItem(entry, 2);
-    Py_DECREF(entry);
-    return true;
+    Py_DECREF(target->capsule);
 }
 
 /* Returns a name's part of a tag, or 0 if the name has no number yet. */
@@ -126,19 +187,23 @@ int64_t find_name(PyObject *numbers, PyObject *name)
     return number ? take_int(number) << NAME_SHIFT : 0;
 }
 
-/* Returns a thread's part of a tag, or -1 on an exception. `ident` is None for this thread. */
-int64_t thread_tag(Target *target, PyObject *ident)
+/* Is `thread_tag`, for when the answer is not at hand. */
+static int64_t ask_for_thread_tag(Target *target, PyObject *ident)
 {
-    bool is_this_thread =
-        ident == Py_None || PyLong_AsUnsignedLongMask(ident) == PyThread_get_thread_ident();
-    if (is_this_thread && this_thread.target_id == target->id) {
-        return this_thread.tag;
-    }
-    PyObject *argument = is_this_thread ? Py_None : ident;
-    int64_t tag = take_int(PyObject_CallMethod(target->writer, "thread_tag", "(O)", argument));
-    if (is_this_thread && tag >= 0) {
+    int64_t tag = take_int(PyObject_CallMethod(target->writer, "thread_tag", "(O)", ident));
+    if (ident == Py_None && tag >= 0) {
         this_thread.target_id = target->id;
         this_thread.tag = tag;
     }
     return tag;
+}
+
+/* Returns a thread's part of a tag, or -1 on an exception. `ident` is None for this thread. */
+ALWAYS_INLINE int64_t thread_tag(Target *target, PyObject *ident)
+{
+    if (ident != Py_None && PyLong_AsUnsignedLongMask(ident) != PyThread_get_thread_ident()) {
+        return ask_for_thread_tag(target, ident);
+    }
+    return this_thread.target_id == target->id ? this_thread.tag
+                                               : ask_for_thread_tag(target, Py_None);
 }

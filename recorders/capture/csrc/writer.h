@@ -1,8 +1,8 @@
 /* The C writer. It does what ../python_writer.py does, and writes the same bytes.
  *
- * It encodes the common calls itself, and hands every other to `RingWriter` in Python. No Python
- * code runs between the claim of a slot and its last store, so neither a signal handler nor an
- * exception can leave a slot unwritten.
+ * It encodes the common calls itself, and hands every other to the Python writer. No Python code
+ * runs between the claim of a slot and its last store, so neither a signal handler nor an exception
+ * can leave a slot unwritten.
  */
 #ifndef RECORDERS_WRITER_H
 #define RECORDERS_WRITER_H
@@ -22,6 +22,11 @@
 #define NO_STEP (-(INT64_C(1) << 62))
 #define VALUE_CODE 64
 #define NAME_SHIFT 8
+#define THREAD_SHIFT 20
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define EVENT_TABLE_BITS 7
+#define EVENT_TABLE_SIZE (1 << EVENT_TABLE_BITS)
 
 /* A slot, as in recorders/journal/ring.py. */
 typedef struct {
@@ -48,71 +53,126 @@ typedef struct {
     PyObject *check_room;
 } Cursor;
 
-/* What `attach` keeps of a writer. It never changes, and a capsule owns it. Whoever writes holds a
- * reference to that capsule, so the ring stays mapped even if the measurement ends meanwhile. */
+/* An entry of `RingWriter.fast_events`. */
 typedef struct {
+    PyObject *event;
+    /* The numbers of the names that the event has had, or NULL if it takes no name. */
+    PyObject *name_numbers;
+    int code;
+    bool is_observed;
+} FastEvent;
+
+/* What `attach` keeps of a writer. A capsule owns it. Whoever writes holds a reference to that
+ * capsule, so the ring stays mapped even if the measurement ends meanwhile. */
+typedef struct {
+    PyObject *capsule;
     /* Never zero, and never that of an earlier target. */
     uint64_t id;
     Slot *slots;
     Cursor *cursor;
-    PyObject *event_type;
-    PyObject *fast_events;
+    /* The only field that changes. It saves asking the writer for its observer each time. */
+    _Atomic bool may_have_observer;
     PyObject *value_numbers;
     PyObject *writer;
     PyObject *view;
+    /* The `TensorReader`, and parts of it. */
+    PyObject *tensors;
+    PyObject *value_kinds;
+    PyObject *waiting_values;
+    int64_t max_waiting_values;
+    FastEvent events[EVENT_TABLE_SIZE];
 } Target;
 
 /* The objects that the module keeps. */
 enum {
-    /* A list of one item, the target's capsule or None. A list can be read without the GIL. */
+    /* Without the GIL: a list of one item, the target's capsule or None. A list's item can be read
+     * safely while another thread replaces it. */
     CURRENT,
     CURSOR_TYPE,
-    /* For each kind of block: a dict by name, and the function that fills it. */
-    PHASES,
-    MAKE_PHASE,
-    SECTIONS,
-    MAKE_SECTION,
+    FUNCTION_TYPE,
     /* The names of attributes. */
+    STR_APPEND,
     STR_BUFFER,
+    STR_DETACH,
+    STR_NDIM,
     STR_NUMBER_OR_DEFER,
     STR_OBSERVER,
-    STR_RECORD,
+    STR_REQUIRES_GRAD,
     STR_SPAN_EVENT,
-    STATE_SIZE,
+    STR_VERSION,
+    OBJECT_COUNT,
 };
 
-/* An entry of `RingWriter.fast_events`. */
 typedef struct {
-    int64_t code;
-    bool is_observed;
-    /* The numbers of the names that the event takes, or None. Borrowed from the target. */
-    PyObject *name_numbers;
-} FastEvent;
+    /* With the GIL: the target, or NULL. */
+    Target *target;
+    PyObject *objects[OBJECT_COUNT];
+} State;
 
-extern unsigned fork_count;
-extern PyType_Spec cursor_spec;
+typedef struct Function Function;
+typedef PyObject *(*Vectorcall)(Function *, PyObject *const *, size_t, PyObject *);
+
+/* See function.c. */
+struct Function {
+    PyObject_HEAD
+    Vectorcall call;
+    /* It belongs to `module`. */
+    State *state;
+    PyObject *cache;
+    PyObject *original;
+    PyObject *module;
+    PyObject *dict;
+    PyObject *weak_references;
+};
+
+/* What a value that is read later belongs to. */
+typedef struct {
+    int64_t mono_ns;
+    int64_t thread;
+    int64_t step;
+    PyObject *name;
+} ValueKey;
+
+/* blocks.c */
 extern PyType_Spec marker_spec;
+PyObject *find_block(Function *function, PyObject *const *args, size_t count, PyObject *keywords);
 
 /* cursor.c */
-PyObject *pin_slots(PyObject **state, Cursor *cursor, Slot **slots);
+extern PyType_Spec cursor_spec;
+extern unsigned fork_count;
+PyObject *pin_slots(State *state, Cursor *cursor, Slot **slots);
 int64_t write_records(Cursor *cursor, Slot *slots, int64_t mono_ns, const Record *records,
                       size_t count);
 
-/* record.c */
-PyObject *record(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
-PyObject *record_at(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
-PyObject *keywords_as_dict(PyObject *keywords, PyObject *const *values);
+/* function.c */
+extern PyType_Spec function_spec;
+PyObject *new_function(PyObject *module, Vectorcall call, PyObject *original, PyObject *cache);
+PyObject *call_original(Function *function, PyObject *const *args, size_t count,
+                        PyObject *keywords);
 
-/* blocks.c */
-PyObject *phase(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
-PyObject *section(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
+/* record.c */
+PyObject *record(Function *function, PyObject *const *args, size_t count, PyObject *keywords);
+PyObject *record_at(Function *function, PyObject *const *args, size_t count, PyObject *keywords);
 
 /* target.c */
 PyObject *attach(PyObject *module, PyObject *writer);
-Target *acquire_target(PyObject **state, PyObject **capsule);
-bool find_event(Target *target, PyObject *event, FastEvent *found);
+PyObject *expect_observer(PyObject *module, PyObject *args);
+void set_target(State *state, Target *target);
+Target *acquire_target(State *state);
+void release_target(Target *target);
+const FastEvent *find_event(Target *target, PyObject *event);
 int64_t find_name(PyObject *numbers, PyObject *name);
 int64_t thread_tag(Target *target, PyObject *ident);
+
+/* values.c */
+int convert_value(State *state, Target *target, const ValueKey *key, PyObject *value,
+                  double *number);
+
+/* Returns a vectorcall's number of positional arguments. The top bit is a flag. */
+static inline size_t positional_count(size_t count)
+{
+    return count & (SIZE_MAX >> 1);
+}
 
 /* Reads the clock of `time.monotonic_ns`. */
 static inline int64_t monotonic_ns(void)
@@ -126,7 +186,7 @@ static inline int64_t monotonic_ns(void)
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Returns a new reference to a dict's item, or NULL. Hashing the key must not be able to fail. */
+/* Returns a new reference to a dict's item, or NULL. */
 static inline PyObject *dict_item(PyObject *dict, PyObject *key)
 {
 #ifdef Py_GIL_DISABLED
