@@ -22,7 +22,8 @@ os.environ.update(
     PATH=os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"],
 )
 for _name in [name for name in os.environ if name.startswith("RECORDERS_")]:
-    del os.environ[_name]
+    if _name != "RECORDERS_PURE_PYTHON":
+        del os.environ[_name]
 # What runs outside a test, such as a module's fixture, has a cache that can hold nothing.
 os.environ["RECORDERS_CACHE_DIR"] = os.devnull
 
@@ -30,6 +31,20 @@ os.environ["RECORDERS_CACHE_DIR"] = os.devnull
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the fault suite at full length")
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption(
+        "--writer",
+        choices=["c", "python"],
+        help="stop unless this writer is in use; RECORDERS_PURE_PYTHON=1 chooses the Python one",
+    )
+
+
+def pytest_configure(config):
+    if wanted := config.getoption("--writer"):
+        from recorders.capture.hot_path import python_reason
+
+        if wanted != ("python" if python_reason else "c"):
+            found = python_reason or "the C writer is built"
+            raise pytest.UsageError(f"The {wanted} writer is not in use: {found}.")
 
 
 @pytest.fixture(autouse=True)

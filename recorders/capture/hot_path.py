@@ -9,7 +9,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Mapping
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from recorders.capture import python_writer
@@ -98,7 +98,11 @@ def attach(writer: python_writer.Writer | None) -> None:
     """Sends events to that writer's ring, or nowhere."""
     python_writer.attach(writer)
     if _extension:
-        _extension.attach(writer)
+        # Where a test has replaced the clock, events must agree with the rest of the library.
+        clock = time.monotonic_ns
+        _extension.attach(writer, None if isinstance(clock, BuiltinFunctionType) else clock)
+        if writer and writer.observer is not None:
+            expect_observer()
 
 
 def expect_observer() -> None:

@@ -17,7 +17,8 @@ from recorders.events import Event
 from recorders.journal.ring import SLOT, Ring
 
 _ROOM_CHECKS_PER_TURN = 8
-_STEP_LIMIT = -NO_STEP
+#: Python compares numbers up to this one fastest. A greater step takes the general path.
+_PLAIN_STEP_LIMIT = 2**30 - 1
 _pack_slot = SLOT.pack_into
 #: As it exits, Python may set all globals to None. Each function therefore tests this one first.
 _writer: Writer | None = None
@@ -111,7 +112,7 @@ def record(
         tag = writer.this_thread.tags[event]
     except Exception:
         tag = None
-    has_plain_step = step is None or (type(step) is int and NO_STEP < step < _STEP_LIMIT)
+    has_plain_step = step is None or (type(step) is int and 0 <= step < _PLAIN_STEP_LIMIT)
     if tag is None or values or not has_plain_step:
         writer.record(monotonic_ns(), event, step, values, None, True)
         return

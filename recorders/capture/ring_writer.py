@@ -110,11 +110,6 @@ class SpanObserver(Protocol):
         """Is called before a failure or the job's end is written, possibly several times."""
 
 
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.tags: dict[Event, int] = {}
-
-
 class FastEvent(NamedTuple):
     """What the C writer must know of an event. It reads these fields by their position."""
 
@@ -160,7 +155,7 @@ class RingWriter:
         #: The hot path's tables. The C writer keeps these very objects, so never replace one.
         self.value_numbers = self._names.numbers["value"]
         self.fast_events = tuple(map(self._fast_event, _FAST))
-        self.this_thread = _ThreadState()
+        self.this_thread = threading.local()
         self._thread_tags: dict[int, int] = {}
         self._pending: dict[int, PendingDetails] = {}
         self._details_numbers = itertools.count(1)
@@ -310,7 +305,8 @@ class RingWriter:
                 step = values.pop("step", None)
             event = given if type(given) is Event else Event[getattr(given, "name", given).upper()]
             mono_ns = min(max(0, operator.index(mono_ns)), monotonic_ns())
-            tag = self.this_thread.tags.get(event) if ident is None else None
+            tags: Mapping[Event, int] = getattr(self.this_thread, "tags", {})
+            tag = tags.get(event) if ident is None else None
             if tag is None:
                 tag = self._prepare(mono_ns, event, values, ident, is_observed)
             if tag is None:
@@ -341,7 +337,9 @@ class RingWriter:
             self._record_statement(mono_ns, event, values)
             return None
         if event in _PLAIN and ident is None:
-            return self.this_thread.tags.setdefault(event, self.tag(event, None))
+            tag = self.tag(event, None)
+            vars(self.this_thread).setdefault("tags", {})[event] = tag
+            return tag
         name = _pop_name(values) if event in NAME_KINDS else None
         observer = self.observer if is_observed and event in _OBSERVED else None
         if observer and observer.span_event(event, name, False):

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from recorders.capture import ring_writer
+
 
 class FakeTime:
     """A monotonic clock that moves only when told to, and knows what each second was spent on."""
@@ -34,10 +36,16 @@ def fake_time():
         for name, module in list(sys.modules.items())
         if name.startswith(("recorders", "trainer_hooks"))
     ]
-    with pytest.MonkeyPatch.context() as patch:
+    patch = pytest.MonkeyPatch()
+    try:
         for name, fake in fakes.items():
             real = getattr(time, name)
             for module in [*ours, time]:
                 if vars(module).get(name) is real:
                     patch.setattr(module, name, fake)
+        # The C writer looks at which clock is in use when it is attached.
+        ring_writer.attach(ring_writer.current())
         yield clock
+    finally:
+        patch.undo()
+        ring_writer.attach(ring_writer.current())

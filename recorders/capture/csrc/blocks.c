@@ -67,9 +67,11 @@ static int64_t mark(Marker *marker, PyObject *event)
     }
     if (status == 0) {
         Record record = {.argument = NO_STEP, .tag = block_tag(target, event, marker->name)};
-        status = record.tag < 0
-                     ? -1
-                     : write_records(target->cursor, target->slots, monotonic_ns(), &record, 1);
+        int64_t mono_ns = record.tag < 0 ? -1 : event_time(target);
+        status = -1;
+        if (mono_ns != -1 || !PyErr_Occurred()) {
+            status = write_records(target->cursor, target->slots, mono_ns, &record, 1);
+        }
     }
     release_target(target);
     return status;

@@ -31,7 +31,7 @@ static PyMethodDef functions[] = {
     {"wrap_record", wrap_record, METH_O, "Returns the C version of `record`."},
     {"wrap_record_at", wrap_record_at, METH_O, "Returns the C version of `record_at`."},
     {"wrap_cached", wrap_cached, METH_VARARGS, "Returns the C version of `phase` or `section`."},
-    {"attach", attach, METH_O, "Sends events to that writer's ring, or nowhere."},
+    {"attach", attach, METH_VARARGS, "Takes a writer and a clock. Either may be None."},
     {"expect_observer", expect_observer, METH_NOARGS, "Has C look for the writer's observer."},
     {"monotonic_ns", read_clock, METH_NOARGS, "Reads the clock that events get their time from."},
     {NULL, NULL, 0, NULL},

@@ -42,15 +42,16 @@ static bool read_step(PyObject *step, int64_t *number)
     return step == Py_None || (read_int(step, number) && NO_STEP < *number && *number < -NO_STEP);
 }
 
-/* Reads the time of `record_at`, and keeps it out of the future. */
+/* Reads the time of `record_at`, and moves `mono_ns` back to it. */
 static bool read_time(PyObject *time, int64_t *mono_ns)
 {
     int64_t given_ns = -1;
     if (!read_int(time, &given_ns) || given_ns < 0) {
         return false;
     }
-    int64_t now_ns = monotonic_ns();
-    *mono_ns = given_ns < now_ns ? given_ns : now_ns;
+    if (given_ns < *mono_ns) {
+        *mono_ns = given_ns;
+    }
     return true;
 }
 
@@ -168,13 +169,17 @@ static ALWAYS_INLINE PyObject *record_call(Function *function, PyObject *const *
     const FastEvent *event = find_event(target, args[event_index]);
     PyObject *step = count > event_index + 1 ? args[event_index + 1] : Py_None;
     Call call;
+    call.mono_ns = event_time(target);
+    if (call.mono_ns == -1 && PyErr_Occurred()) {
+        release_target(target);
+        return NULL;
+    }
     bool is_fast =
         event && read_arguments(target, event, step, keywords, args + count, has_time, &call);
     if (has_time) {
         is_fast = is_fast && read_time(args[0], &call.mono_ns);
     } else {
         is_fast = is_fast && !(event->is_observed && has_observer(function->state, target));
-        call.mono_ns = monotonic_ns();
     }
     PyObject *result = is_fast ? none_unless_failed(write_call(function->state, target, &call))
                                : call_original(function, args, count, keywords);

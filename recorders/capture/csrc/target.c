@@ -16,6 +16,7 @@ static void free_target(PyObject *capsule)
         Py_XDECREF(target->events[index].event);
         Py_XDECREF(target->events[index].name_numbers);
     }
+    Py_XDECREF(target->clock);
     Py_XDECREF(target->view);
     Py_XDECREF((PyObject *)target->cursor);
     Py_XDECREF(target->value_numbers);
@@ -136,12 +137,19 @@ void set_target(State *state, Target *target)
     }
 }
 
-PyObject *attach(PyObject *module, PyObject *writer)
+PyObject *attach(PyObject *module, PyObject *args)
 {
+    PyObject *writer, *clock;
+    if (!PyArg_ParseTuple(args, "OO", &writer, &clock)) {
+        return NULL;
+    }
     State *state = PyModule_GetState(module);
     Target *target = NULL;
-    if (writer != Py_None && !(target = new_target(state, writer))) {
-        return NULL;
+    if (writer != Py_None) {
+        if (!(target = new_target(state, writer))) {
+            return NULL;
+        }
+        target->clock = clock == Py_None ? NULL : Py_NewRef(clock);
     }
     set_target(state, target);
     return Py_NewRef(Py_None);

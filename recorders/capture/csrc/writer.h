@@ -72,6 +72,8 @@ typedef struct {
     Cursor *cursor;
     /* The only field that changes. It saves asking the writer for its observer each time. */
     _Atomic bool may_have_observer;
+    /* A function to call in place of the system's clock, or NULL. */
+    PyObject *clock;
     PyObject *value_numbers;
     PyObject *writer;
     PyObject *view;
@@ -155,7 +157,7 @@ PyObject *record(Function *function, PyObject *const *args, size_t count, PyObje
 PyObject *record_at(Function *function, PyObject *const *args, size_t count, PyObject *keywords);
 
 /* target.c */
-PyObject *attach(PyObject *module, PyObject *writer);
+PyObject *attach(PyObject *module, PyObject *args);
 PyObject *expect_observer(PyObject *module, PyObject *args);
 void set_target(State *state, Target *target);
 Target *acquire_target(State *state);
@@ -198,12 +200,18 @@ static inline PyObject *dict_item(PyObject *dict, PyObject *key)
 #endif
 }
 
-/* Takes the result of a call that returns an int that is not negative. Returns -1 if it raised. */
+/* Takes the result of a call that returns an int. Returns -1 if it raised. */
 static inline int64_t take_int(PyObject *result)
 {
     int64_t number = result ? PyLong_AsLongLong(result) : -1;
     Py_XDECREF(result);
     return number;
+}
+
+/* Returns the time for an event, or -1 on an exception. */
+static inline int64_t event_time(Target *target)
+{
+    return target->clock ? take_int(PyObject_CallNoArgs(target->clock)) : monotonic_ns();
 }
 
 /* Returns None, or NULL for a negative status. Some releases' Py_RETURN_NONE takes no reference,

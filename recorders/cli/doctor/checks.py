@@ -14,6 +14,7 @@ from functools import partial
 
 from recorders._threads.deadline import start_with_deadline
 from recorders.base import DoctorCheck, Recorder, Update
+from recorders.capture import hot_path
 from recorders.config.schema import Config
 from recorders.errors import ConfigError, RecordersError
 from recorders.job.model import Job
@@ -42,6 +43,7 @@ def start_checks(
     else:
         yield "dir", start_with_deadline(partial(_check_store, config.dir), seconds)
     yield "ring_dir", start_with_deadline(partial(_check_ring_dir, config), seconds)
+    yield "writer", _describe_writer
     yield from _start_sampler_checks(config, job, seconds)
     try:
         recorders = create_recorders(config)
@@ -172,6 +174,18 @@ def _check_ring_dir(config: Config) -> str:
         )
     size = next(size for size in sizes if size <= room)
     return f"{config.ring_dir} can be written; {free:,.0f} MiB free; a ring takes {size:,.2f} MiB"
+
+
+def _describe_writer() -> str:
+    if hot_path.python_reason is None:
+        return "C, since the extension is built"
+    text = f"Python, which is slower, since {hot_path.python_reason}"
+    if hot_path.is_python_forced(os.environ):
+        return text
+    return (
+        f"{text}. For the C writer, install a C compiler and Python's headers, and then "
+        "install recorders again with pip's --force-reinstall --no-deps --no-cache-dir"
+    )
 
 
 def _write_in(directory: str, key: str) -> None:
