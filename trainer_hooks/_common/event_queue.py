@@ -102,7 +102,7 @@ class EventQueue:
         self._poller_sleeps = False
         self._was_used = False
         #: The time of the latest event that was written.
-        self.latest_ns = 0
+        self._latest_ns = 0
         #: How long the device took over its latest pieces of work.
         self._lengths_ns: deque[int] = deque([0], maxlen=4)
 
@@ -111,7 +111,7 @@ class EventQueue:
         if self.is_direct or not self.advance():
             # It writes these events without asking the observer, which would queue them again.
             measurement.record(event, step)
-            self.latest_ns = monotonic_ns()
+            self._latest_ns = monotonic_ns()
         else:
             self.add(event, step, advance=False)
 
@@ -138,9 +138,9 @@ class EventQueue:
         """
         host_ns = monotonic_ns() if at_ns is None else at_ns
         if self.is_direct and device_event is None and event is not None:
-            host_ns = max(host_ns, self.latest_ns)
+            host_ns = max(host_ns, self._latest_ns)
             if event is not _VALUES:
-                self.latest_ns = host_ns
+                self._latest_ns = host_ns
             thread = None if self.thread == get_ident() else self.thread
             measurement.record_at(host_ns, event, step, on_thread=thread, **values)
             return
@@ -312,7 +312,7 @@ class EventQueue:
             _record(pending, pending.host_ns)
             return
         if self.is_direct and pending.device_event is None and not pending.doubtful:
-            self._write(pending, max(pending.host_ns, self.latest_ns))
+            self._write(pending, max(pending.host_ns, self._latest_ns))
             return
         with self._lock:
             self.is_direct = False
@@ -329,7 +329,7 @@ class EventQueue:
         if pending.doubtful and monotonic_ns() - pending.host_ns < _DOUBT_NS:
             return None
         if pending.device_event is None or self.clock is None:
-            return max(pending.host_ns, self.latest_ns)
+            return max(pending.host_ns, self._latest_ns)
         if pending.device_event is _NEXT_LOOK:
             return monotonic_ns()
         try:
@@ -338,13 +338,13 @@ class EventQueue:
             passed_ns = monotonic_ns()
         if passed_ns is None:
             return None
-        self._lengths_ns.append(passed_ns - self.latest_ns)
-        return max(passed_ns, self.latest_ns)
+        self._lengths_ns.append(passed_ns - self._latest_ns)
+        return max(passed_ns, self._latest_ns)
 
     def _write(self, pending: PendingEvent, at_ns: int) -> None:
-        began_ns = self.latest_ns
+        began_ns = self._latest_ns
         if pending.event is not _VALUES:
-            self.latest_ns = at_ns
+            self._latest_ns = at_ns
         if pending.step_count > 1 and pending.step is not None:
             for index in range(1, pending.step_count):
                 between_ns = began_ns + (at_ns - began_ns) * index // pending.step_count
@@ -381,7 +381,7 @@ class EventQueue:
     def _poll_interval_seconds(self) -> float:
         """Returns a hundredth of the wait so far, or more while the work cannot be nearly done."""
         with self._lock:
-            waited_ns = monotonic_ns() - self.latest_ns
+            waited_ns = monotonic_ns() - self._latest_ns
             interval_ns = max(waited_ns / 100, 0.9 * min(self._lengths_ns) - waited_ns)
         return min(max(interval_ns / 1e9, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
 

@@ -49,7 +49,7 @@ def measured_iterator(iterable: Iterable[Any], listener: FetchListener) -> Itera
         listener.fetched_nothing()
     kind = listener.iterator_type
     if hasattr(type(iterator), "__len__"):
-        kind = _with_length(kind)
+        kind = _with_length(kind)  # type: ignore[arg-type]
     return kind(iterator, listener)
 
 

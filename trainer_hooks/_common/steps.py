@@ -61,6 +61,13 @@ class StepTracker:
         held: Whether to keep all events until `release`, for a measurement that is yet to start.
     """
 
+    # Slots save a cache miss in each step.
+    __slots__ = (
+        *("number", "open", "paused", "began_ns", "ended_ns", "last_length_ns", "is_fetching"),
+        *("current_section", "is_observer", "events", "listener"),
+        *("_is_timed", "_tied_ns", "_wait_seconds", "__weakref__"),
+    )
+
     def __init__(
         self, clock: DeviceClock | None = None, number: int = 1, *, held: bool = False
     ) -> None:
@@ -71,8 +78,13 @@ class StepTracker:
         self.paused = False
         #: When the host last began or resumed a step.
         self.began_ns = 0
+        #: When the host last finished a step, and how long after `began_ns` that was.
+        self.ended_ns = 0
+        self.last_length_ns: int | None = None
         self.is_fetching = False
         self.current_section: str | None = None
+        #: Whether it hears of the measurement's phases and of its end.
+        self.is_observer = False
         self.events = EventQueue(held=held)
         self.listener: weakref.ref[Listener] | None = None
         self._tied_ns = 0
@@ -93,8 +105,10 @@ class StepTracker:
         running = measurement.current()
         if running is not None and running.observer is not self:
             if isinstance(running.observer, StepTracker):
+                running.observer.is_observer = False
                 running.observer.events.flush()
             running.observer = self
+            self.is_observer = True
             self._wait_seconds = running.config.shutdown_seconds
 
     def release(self) -> None:
@@ -196,6 +210,8 @@ class StepTracker:
         else:
             self.events.end_steps(self.number + count - 1, work, values, count)
         self.number += count
+        self.ended_ns = monotonic_ns()
+        self.last_length_ns = self.ended_ns - self.began_ns
 
     def pause(self, at_ns: int | None = None) -> None:
         """Stops the step in progress unfinished. It is counted only if `begin` resumes it."""

@@ -33,7 +33,7 @@ def stop_watching_eval_mode() -> None:
     global _listener, _wrapper
     _listener = None
     if _wrapper is not None and torch.nn.Module.train is _wrapper:
-        torch.nn.Module.train = _wrapper.__wrapped__  # type: ignore[method-assign]
+        torch.nn.Module.train = vars(_wrapper)["__wrapped__"]  # type: ignore[method-assign]
         _wrapper = None
 
 

@@ -2,9 +2,8 @@
 
 A real step leaves the processor's caches cold, so that each Python function that runs after it
 costs microseconds. The two functions here therefore do in place what `StepRules` would do for such
-a step and, on the CPU, what `StepTracker` and `EventQueue` would. They leave all three in the same
-state. Anything else goes to the observer, which calls `leave`. The tests hold the two ways to the
-same records.
+a step and, on the CPU, what `StepTracker` would. Anything else goes to the observer, which calls
+`leave`. The tests hold the two ways to the same records.
 """
 
 from __future__ import annotations
@@ -17,10 +16,10 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from recorders import Event
-from recorders.measurement import current, record
+from recorders.measurement import record
 from trainer_hooks._common.measured_loop import MeasuredIterator
 from trainer_hooks._torch.optimizers import has_zero_rate
 from trainer_hooks._torch.step_rules import StepRules
@@ -35,14 +34,19 @@ _END_DATA = Event.END_DATA_LOADING
 class FastPath:
     """What must stay as it is for the fast path to apply, from `enter` until `leave`."""
 
-    __slots__ = ("epoch", "measurement", "model", "module_count", "plan_at", "rules", "steps")
+    __slots__ = (
+        *("epoch", "steps", "thread", "is_on_host", "model", "module_count", "plan_at"),
+        "_rules",
+    )
 
     def __init__(self, rules: StepRules) -> None:
-        self.rules = rules
-        self.steps = rules.steps
+        self._rules = rules
         #: The epoch of the iterator whose fetches start steps. None while the path is not in use.
         self.epoch: int | None = None
-        self.measurement: object = None
+        self.steps = rules.steps
+        self.thread = 0
+        #: True if there is no device to wait for, so that each event is written at once.
+        self.is_on_host = False
         self.model: torch.nn.Module | None = None
         #: An import may bring a checkpoint library, whose functions the observer must wrap.
         self.module_count = 0
@@ -51,10 +55,12 @@ class FastPath:
 
     def enter(self) -> None:
         """Starts using the fast path if it applies. Call it after a step, outside any phase."""
-        rules = self.rules
+        rules = self._rules
         if rules.is_regular:
+            events = rules.steps.events
             self.steps = rules.steps
-            self.measurement = current()
+            self.thread = events.thread
+            self.is_on_host = events.clock is None and events.is_direct
             self.model = rules.hooks.model
             self.module_count = len(modules)
             self.plan_at = rules.hooks.next_planned_step()
@@ -70,35 +76,28 @@ class FastPath:
         uncompiled = disable(stepped)
 
         def hook(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-            if is_compiling():
+            if is_dynamo_compiling():
                 return uncompiled(optimizer)
             steps = self.steps
-            if self.epoch is None or not steps.open or steps.current_section is not None:
-                return stepped(optimizer)
             rate = optimizer.param_groups[0].get("lr")
             if (
-                ((type(rate) is not float or not rate) and has_zero_rate(optimizer))
+                self.epoch is None
+                or not (steps.open and steps.is_observer)
                 or len(modules) != self.module_count
-                or current() is not self.measurement
+                or ((type(rate) is not float or not rate) and has_zero_rate(optimizer))
             ):
                 return stepped(optimizer)
-            events = steps.events
-            if events.clock is None and events.is_direct:
+            if self.is_on_host and steps.current_section is None:
                 steps.open = False
                 record(_END_STEP, steps.number)
                 steps.number += 1
-                now_ns = monotonic_ns()
-                events.latest_ns = now_ns
+                steps.ended_ns = monotonic_ns()
+                steps.last_length_ns = steps.ended_ns - steps.began_ns
             else:
-                now_ns = monotonic_ns()
                 steps.finish()
-            rules = self.rules
-            rules.boundary_ns = now_ns
-            rules.last_step_ns = now_ns - steps.began_ns
-            rules.finished_steps += 1
             if steps.number >= self.plan_at:
-                rules.plan_hooks()
-                self.plan_at = rules.hooks.next_planned_step()
+                self._rules.plan_hooks()
+                self.plan_at = self._rules.hooks.next_planned_step()
             return None
 
         return hook
@@ -117,12 +116,10 @@ class FastIterator(MeasuredIterator):
 
     def __next__(self) -> Any:
         path, epoch, iterator = self._parts
+        if path.epoch is not epoch or get_ident() != path.thread:
+            return MeasuredIterator.__next__(self)
         steps = path.steps
-        events = steps.events
-        if path.epoch is not epoch or get_ident() != events.thread:
-            return super().__next__()
-        is_on_host = events.clock is None and events.is_direct
-        if is_on_host:
+        if path.is_on_host:
             steps.is_fetching = True
             record(_START_DATA)
         else:
@@ -135,15 +132,13 @@ class FastIterator(MeasuredIterator):
         model = path.model
         if not (path.epoch is epoch and is_grad_enabled() and (model is None or model.training)):
             self._listener.fetched(epoch, item)
-        elif is_on_host and not steps.open:
+        elif path.is_on_host and not steps.open:
             steps.is_fetching = False
             record(_END_DATA)
             steps.open = True
             steps.paused = False
             record(_START_STEP, steps.number)
-            now_ns = monotonic_ns()
-            steps.began_ns = now_ns
-            events.latest_ns = now_ns
+            steps.began_ns = monotonic_ns()
         else:
             steps.fetched(begin=True)
         return item

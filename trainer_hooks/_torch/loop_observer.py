@@ -228,6 +228,8 @@ class LoopObserver:
 
     def _forward_started(self, model: torch.nn.Module, inputs: object) -> None:
         if self._is_active and not self.steps.events.open_phases:
+            if not self.steps.open:  # The step that this starts may be another thread's.
+                self.fast_path.leave()
             self.rules.forward_started(model)
             sections = self.rules.hooks.sections
             if sections is not None and sections.attached:

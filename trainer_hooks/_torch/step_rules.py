@@ -59,6 +59,7 @@ class StepRules:
         self.numbers = StepNumbers(optimizers)
         self.hooks = ModelHooks()
         self.has_loader = False
+        #: It leaves out those of the fast path, which never has the first.
         self.finished_steps = 0
         self._has_clock = False
 
@@ -69,13 +70,12 @@ class StepRules:
         #: When a batch arrived that no step has used yet, and whether its iterator is gone since.
         self._hint_ns: int | None = None
         self._hint_is_weak = False
-        #: The end of the latest step, phase or epoch.
+        #: The end of the latest phase or epoch.
         self.boundary_ns = 0
-        self.last_step_ns: int | None = None
         self._saw_forward = False
         self._trains_in_eval_mode = False
-        #: Forward passes are needed until `finished_steps` has reached this.
-        self._needs_forward_until: float = _STEPS_TO_RELY_ON_FETCHES
+        #: Forward passes are needed up to this step.
+        self._needs_forward_until = 0.0
         #: The latest two steps in which the model ran in evaluation mode.
         self._evaluated_steps: deque[int] = deque(maxlen=2)
         #: With several optimizers: those that have updated in this step, and when the last did.
@@ -232,7 +232,7 @@ class StepRules:
 
     def plan_hooks(self) -> None:
         """Decides, between two steps, which hooks the model has in the next."""
-        self.hooks.plan(needs_forward=self.finished_steps < self._needs_forward_until)
+        self.hooks.plan(needs_forward=self.steps.number < self._needs_forward_until)
 
     # Updates.
 
@@ -290,12 +290,14 @@ class StepRules:
         """Returns when a step began that only its update has shown."""
         if self._hint_ns is not None and not self._hint_is_weak:
             return self._hint_ns
-        earliest_ns = self.boundary_ns if self._hint_ns is None else self._hint_ns
+        boundary_ns = max(self.boundary_ns, self.steps.ended_ns)
+        earliest_ns = boundary_ns if self._hint_ns is None else self._hint_ns
+        usual_ns = self.steps.last_length_ns
         is_same_loop = self._trusted_epoch in (self.epoch, _NEXT_EPOCH)
-        if self.last_step_ns is None or self._blind_steps or not is_same_loop:
+        if usual_ns is None or self._blind_steps or not is_same_loop:
             return earliest_ns
         # The loop has changed its habit, perhaps after idling, so assume the usual length.
-        return max(earliest_ns, monotonic_ns() - self.last_step_ns)
+        return max(earliest_ns, monotonic_ns() - usual_ns)
 
     # Steps.
 
@@ -321,7 +323,7 @@ class StepRules:
         if self._hint_ns is not None:
             self._trusted_epoch = self.epoch
         else:
-            until = self.finished_steps + _STEPS_TO_RELY_ON_FETCHES
+            until = self.steps.number + _STEPS_TO_RELY_ON_FETCHES
             self._needs_forward_until = max(self._needs_forward_until, until)
             self.hooks.resume_forward_hook()
         self._hint_ns = None
@@ -343,12 +345,8 @@ class StepRules:
         self.steps.set_clock(clock_for(tensor.device for tensor in tensors))
 
     def _finish(self, at_ns: int | None = None) -> None:
-        steps = self.steps
-        now_ns = monotonic_ns()
-        self.last_step_ns = now_ns - steps.began_ns
-        self.boundary_ns = now_ns
         self._updated.clear()
-        steps.finish(at_ns=at_ns)
+        self.steps.finish(at_ns=at_ns)
         self.finished_steps += 1
         if self.finished_steps == 1:
             self.numbers.first_step_finished()
