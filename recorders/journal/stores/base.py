@@ -38,6 +38,9 @@ class Store(Protocol):
     def versions(self) -> dict[str, str]:
         """Returns, by name, a text for each stored file that changes whenever the file does."""
 
+    def modified_times(self) -> dict[str, float]:
+        """Returns when each stored file was last written, in epoch seconds, where that is known."""
+
     def read(self, name: str, offset: int, size: int) -> bytes:
         """Returns up to `size` bytes, and fewer only at the end of the file."""
 

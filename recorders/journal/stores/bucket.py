@@ -9,6 +9,7 @@ import importlib.util
 import os
 import threading
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any
 
 from recorders._threads import BackgroundThread
@@ -137,6 +138,18 @@ class Bucket:
             for name, item in self._list("").items()
             if item["type"] == "file"
         }
+
+    def modified_times(self) -> dict[str, float]:
+        times = {}
+        for name, item in self._list("").items():
+            # S3 gives a datetime, and Cloud Storage gives RFC 3339 text.
+            moment = item.get("LastModified") or item.get("updated")
+            with contextlib.suppress(ValueError):
+                if isinstance(moment, str):
+                    moment = datetime.fromisoformat(moment.replace("Z", "+00:00"))
+                if isinstance(moment, datetime):
+                    times[name] = moment.timestamp()
+        return times
 
     def children(self) -> list[Store]:
         names = sorted(name for name, item in self._list("").items() if item["type"] != "file")

@@ -74,6 +74,9 @@ class CompactedStore:
     def versions(self) -> dict[str, str]:
         return self.stored.versions()
 
+    def modified_times(self) -> dict[str, float]:
+        return self.stored.modified_times()
+
     def children(self) -> list[Store]:
         return [CompactedStore(child) for child in self.stored.children()]
 

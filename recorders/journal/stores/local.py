@@ -49,6 +49,14 @@ class Directory:
                     versions[entry.name] = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
         return versions
 
+    def modified_times(self) -> dict[str, float]:
+        times = {}
+        for entry in self._entries():
+            with contextlib.suppress(FileNotFoundError):
+                if entry.is_file():
+                    times[entry.name] = entry.stat().st_mtime
+        return times
+
     def read(self, name: str, offset: int, size: int) -> bytes:
         with open(self._join(name), "rb") as file:
             file.seek(offset)

@@ -51,6 +51,9 @@ class SegmentedStore:
     def versions(self) -> dict[str, str]:
         return self._store.versions()
 
+    def modified_times(self) -> dict[str, float]:
+        return self._store.modified_times()
+
     def children(self) -> list[Store]:
         return [SegmentedStore(child) for child in self._store.children()]
 
