@@ -7,6 +7,7 @@ On Google Cloud that is all. Elsewhere, add `RECORDERS_RECORDER_SPEC=project=ID,
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import re
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from recorders.backends.cloud_monitoring.limits import LOCATION, REQUESTS_PER_SECOND
 from recorders.backends.cloud_monitoring.overlay import check_overlay
 from recorders.backends.cloud_monitoring.series import Place
+from recorders.backends.many_runs import ManyRunsRecorder
 from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import ConfigError
 from recorders.job.model import Job
@@ -30,7 +32,7 @@ __all__ = ["CloudMonitoringRecorder"]
 
 
 @register_recorder("gcp")
-class CloudMonitoringRecorder(Recorder):
+class CloudMonitoringRecorder(ManyRunsRecorder):
     """Google Cloud Monitoring: Google's workload metrics, and the rest as custom metrics.
 
     Args:
@@ -91,14 +93,19 @@ class CloudMonitoringRecorder(Recorder):
             return
         if self._writer is None:
             with importing_sdk("gcp"):
-                from recorders.backends.cloud_monitoring.discovery import Discovery
                 from recorders.backends.cloud_monitoring.writer import Writer
 
-            self._discovery = self._discovery or Discovery(self._given, self._emulator, os.environ)
-            if not (found := self._discovery.find(final=update.final)):
+            if not (found := self._shared_discovery().find(final=update.final)):
                 return
             self._writer = Writer(*found, self._overlay, update.job, groups, self._started_ns)
         self._writer.write(update)
+
+    def for_run(self) -> Recorder:
+        # The discovery holds the client. After one run has closed that, the next write reopens it.
+        self._shared_discovery()
+        recorder = copy.copy(self)
+        recorder._started_ns = time.time_ns()
+        return recorder
 
     def close(self) -> None:
         if self._writer:
@@ -111,6 +118,14 @@ class CloudMonitoringRecorder(Recorder):
 
     def doctor_check(self) -> DoctorCheck:
         return DoctorCheck(failure_counters=("refused_points", "unsent_points"))
+
+    def _shared_discovery(self) -> Discovery:
+        if self._discovery is None:
+            with importing_sdk("gcp"):
+                from recorders.backends.cloud_monitoring.discovery import Discovery
+
+            self._discovery = Discovery(self._given, self._emulator, os.environ)
+        return self._discovery
 
     def _groups(self, leader: bool) -> list[str]:
         """Returns the groups of series that a process writes, each a request, in that order."""

@@ -93,6 +93,7 @@ class Discovery:
         self._emulator = emulator
         self._host = None if self._known.project and self._known.zone else _metadata_host(environ)
         self._client: Client | None = None
+        self._place: Place | None = None
         self._grace_ends_at = 0.0
         self._began = self._retry_at = time.monotonic()
         self._problem = ""
@@ -104,14 +105,15 @@ class Discovery:
             RecordersError: There are no credentials, or no project.
         """
         if self._emulator:
-            return Client(emulator=self._emulator), self._known.filled(project="emulator")
+            self._client = self._client or Client(emulator=self._emulator)
+            return self._client, self._known.filled(project="emulator")
         # A search that fails takes seconds, so repeats grow rare and none holds up the exit.
         if self._problem and (final or time.monotonic() < self._retry_at):
             raise RecordersError(self._problem)
         self._problem = ""
         try:
             self._client = self._client or self._log_in()
-            place = self._locate(final=final)
+            place = self._place = self._place or self._locate(final=final)
         except RecordersError as error:
             now = time.monotonic()
             self._problem = str(error)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal
 
+from recorders.backends.many_runs import ManyRunsRecorder
 from recorders.backends.otel.settings import destination
 from recorders.backends.retry import Retrier, raise_failures
 from recorders.base import DoctorCheck, Recorder, Update
@@ -15,13 +17,14 @@ from recorders.registry import importing_sdk, register_recorder
 
 if TYPE_CHECKING:
     from recorders.backends.otel.metrics import Meters
+    from recorders.backends.otel.sender import Sender
     from recorders.backends.otel.traces import Traces
 
 __all__ = ["OtelRecorder"]
 
 
 @register_recorder("otel")
-class OtelRecorder(Recorder):
+class OtelRecorder(ManyRunsRecorder):
     """Sends metrics, and each attempt as a trace, over OTLP. Options win over `OTEL_*` variables.
 
     Args:
@@ -49,6 +52,7 @@ class OtelRecorder(Recorder):
         self._traces_to = destination("traces", os.environ, endpoint, protocol, headers)
         self._meters: Meters | None = None
         self._traces: Traces | None = None
+        self._senders: dict[str, Sender] = {}
         self._retrier = Retrier()
 
     def default_interval_seconds(self, job: Job) -> float:
@@ -69,6 +73,10 @@ class OtelRecorder(Recorder):
             self._traces.requeue_unsent(update)
         raise_failures(messages)
 
+    def for_run(self) -> Recorder:
+        # The copy shares the senders and the retrier. A sender that was closed opens again.
+        return copy.copy(self)
+
     def close(self) -> None:
         for signal in (self._meters, self._traces):
             if signal:
@@ -88,6 +96,8 @@ class OtelRecorder(Recorder):
 
         resource = describe(update)
         if self._metrics_to:
-            self._meters = Meters(Sender(self._metrics_to), resource)
+            sender = self._senders.setdefault("metrics", Sender(self._metrics_to))
+            self._meters = Meters(sender, resource)
         if self._traces_to:
-            self._traces = Traces(Sender(self._traces_to), resource, self._sample_steps)
+            sender = self._senders.setdefault("traces", Sender(self._traces_to))
+            self._traces = Traces(sender, resource, self._sample_steps)

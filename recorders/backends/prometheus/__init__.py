@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import logging
 import os
-import time
 import zlib
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from recorders import metrics
 from recorders._threads.recorder_log import recorder_log
 from recorders.backends.http import Endpoint, NoAnswerError, send_request
-from recorders.backends.labels import LabelNamer, label_key, label_value
+from recorders.backends.labels import label_key
+from recorders.backends.many_runs import ManyRunsRecorder
+from recorders.backends.prometheus.families import Families, identity, merged
 from recorders.backends.retry import DeliveryError, Message, Retrier, raise_failures
 from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import ConfigError, RecordersError
@@ -42,16 +41,10 @@ _LIVENESS_METRICS = {
 #: A third of the silence after which the shipped alerts take a process for dead.
 _LARGE_JOB_INTERVAL_SECONDS = 60.0
 _MAX_GATEWAY_RANKS = 256
-_MAX_LABELS = 20
-_VALUE_BYTES = 256
-# Prometheus sets `job` and `instance`, and the last two have a meaning in its queries.
-_RESERVED = {"run", "role", "rank", "host", "job", "instance", "le", "quantile"}.union(
-    metrics.RESERVED_LABELS
-)
 
 
 @register_recorder("prometheus")
-class PrometheusRecorder(Recorder):
+class PrometheusRecorder(ManyRunsRecorder):
     """Publishes the metrics for Prometheus, from a registry of its own.
 
     Args:
@@ -84,9 +77,9 @@ class PrometheusRecorder(Recorder):
         self._gateway = (
             Endpoint.parse(pushgateway, "prometheus.pushgateway") if pushgateway else None
         )
-        self._keys = LabelNamer("prometheus", reserved=_RESERVED)
-        self._values = LabelNamer("prometheus", str, max_bytes=_VALUE_BYTES)
-        self._histogram = metrics.StepHistogram()
+        self._families = Families()
+        #: In `watch DIR`, the latest metrics of each run.
+        self._families_by_run: dict[Recorder, list[Metric]] = {}
         self._server: ScrapeServer | None = None
         self._retrier = Retrier()
         self._warned = False
@@ -98,18 +91,28 @@ class PrometheusRecorder(Recorder):
         return self._server.port if self._server else None
 
     def export(self, update: Update) -> None:
-        families = self._families(update)
-        registry = _registry_of(families)
-        if self._first_port is not None:
-            self._serve(registry, self._first_port, update)
-        try:
-            if self._textfile:
-                _write(registry, self._textfile, update.job)
-        finally:
-            if self._gateway:
-                self._push(families, self._gateway, update)
-        if self._server and update.deadline is not None:
-            self._server.wait_for_scrape(update.deadline)
+        job = update.job
+        families = self._families.read(update)
+        if self._gateway:
+            self._warn_of_size(job)
+        self._publish(
+            families,
+            update,
+            path=self._textfile and _process_path(self._textfile, job),
+            group=identity(job),
+        )
+
+    def for_run(self) -> Recorder:
+        return _RunRecorder(self._families_by_run)
+
+    def flush(self, update: Update) -> None:
+        # One file and one group hold all runs, so a run that is dropped leaves nothing behind.
+        checksum = f"{zlib.crc32(ascii(update.run_dir).encode()):08x}"
+        path = self._textfile
+        if path and not path.endswith(".prom"):
+            path = os.path.join(path, f"recorders-watch-{checksum}.prom")
+        families = merged(self._families_by_run.values())
+        self._publish(families, update, path=path, group={"recorders_watch": checksum})
 
     def close(self) -> None:
         if self._server:
@@ -127,10 +130,23 @@ class PrometheusRecorder(Recorder):
             directories["textfile"] = os.path.dirname(place) if place.endswith(".prom") else place
         return DoctorCheck(directories=directories, failure_counters=("listen_errors",))
 
-    def _push(self, families: list[Metric], gateway: Endpoint, update: Update) -> None:
-        job = update.job
-        if _pushes_less(job):
-            families = [family for family in families if family.name in _LIVENESS_METRICS]
+    def _publish(
+        self, families: list[Metric], update: Update, *, path: str | None, group: dict[str, str]
+    ) -> None:
+        """Puts the metrics on the page, in the textfile at `path`, and in the gateway's `group`."""
+        registry = _registry_of(families)
+        if self._first_port is not None:
+            self._serve(registry, self._first_port, update)
+        try:
+            if path:
+                _write(registry, path)
+        finally:
+            if self._gateway:
+                self._push(families, self._gateway, group, update)
+        if self._server and update.deadline is not None:
+            self._server.wait_for_scrape(update.deadline)
+
+    def _warn_of_size(self, job: Job) -> None:
         if job.leader and job.world_size > _MAX_GATEWAY_RANKS and not self._warned_of_size:
             self._warned_of_size = True
             recorder_log.warning(
@@ -138,50 +154,15 @@ class PrometheusRecorder(Recorder):
                 "from the job, and run `recorders watch RUN_DIR --recorder-type prometheus`.",
                 job.world_size,
             )
-        message = Message(partial(_push, _registry_of(families), gateway, job), _PUSH_SECONDS)
+
+    def _push(
+        self, families: list[Metric], gateway: Endpoint, group: dict[str, str], update: Update
+    ) -> None:
+        if _pushes_less(update.job):
+            families = [family for family in families if family.name in _LIVENESS_METRICS]
+        message = Message(partial(_push, _registry_of(families), gateway, group), _PUSH_SECONDS)
         self._retrier.deliver([message], update)
         raise_failures([message])
-
-    def _families(self, update: Update) -> list[Metric]:
-        with importing_sdk("prometheus"):
-            from prometheus_client import Metric
-
-        summary = update.summary
-        common = {
-            **self._keys.metadata(update, limit=_MAX_LABELS, value_bytes=_VALUE_BYTES),
-            **_identity(update.job),
-            "host": label_value(update.job.host, _VALUE_BYTES),
-        }
-        families: dict[str, Metric] = {}
-
-        def add(name: str, meaning: str, labels: metrics.Labels, value: float) -> None:
-            name = f"recorders_{name}"
-            if name not in families:
-                families[name] = Metric(name, meaning, "gauge")
-            families[name].add_sample(name, {**common, **labels}, value)
-
-        for sample in metrics.samples(summary, update.job):
-            name = sample.metric.name
-            value = sample.value
-            if sample.metric.unit == "h":  # Prometheus takes base units only.
-                name = name.removesuffix("hours") + "seconds"
-                value = value * 3600
-            labels = {key: self._values.get(text, update) for key, text in sample.labels.items()}
-            if "culprit_host" in labels:  # Otherwise `sum by (host)` would blame the leader's.
-                labels["host"] = labels["culprit_host"]
-            add(name, sample.metric.meaning, labels, value)
-        # A file or a gateway goes on serving a dead process's numbers. This gives their age.
-        add("updated_timestamp_seconds", "When these metrics were written.", {}, time.time())
-
-        name = f"recorders_{metrics.STEP_SECONDS.name}"
-        histogram = Metric(name, metrics.STEP_SECONDS.meaning, "histogram")
-        counts = self._histogram.read(summary)
-        bounds = [*(str(float(bound)) for bound in metrics.STEP_SECONDS_BOUNDS), "+Inf"]
-        for bound, count in zip(bounds, accumulate(counts), strict=True):
-            histogram.add_sample(f"{name}_bucket", {**common, "le": bound}, count)
-        histogram.add_sample(f"{name}_count", common, sum(counts))
-        histogram.add_sample(f"{name}_sum", common, summary.process_step_time.total)
-        return [*families.values(), histogram]
 
     def _serve(self, registry: CollectorRegistry, first_port: int, update: Update) -> None:
         from recorders.backends.prometheus.server import ScrapeServer
@@ -208,6 +189,22 @@ class PrometheusRecorder(Recorder):
         recorder_log.log(level, "prometheus: serving %s", self._server.url)
 
 
+class _RunRecorder(Recorder):
+    """Keeps one run's latest metrics among those of all runs, until it is closed."""
+
+    reads_entries = False
+
+    def __init__(self, families_by_run: dict[Recorder, list[Metric]]) -> None:
+        self._families_by_run = families_by_run
+        self._families = Families()
+
+    def export(self, update: Update) -> None:
+        self._families_by_run[self] = self._families.read(update)
+
+    def close(self) -> None:
+        self._families_by_run.pop(self, None)
+
+
 class _Readings:
     """A collector whose answer is fixed, so that a scrape sees one summary whole."""
 
@@ -219,7 +216,8 @@ class _Readings:
 
 
 def _registry_of(families: list[Metric]) -> CollectorRegistry:
-    from prometheus_client import CollectorRegistry
+    with importing_sdk("prometheus"):
+        from prometheus_client import CollectorRegistry
 
     registry = CollectorRegistry()
     registry.register(_Readings(families))  # type: ignore[arg-type, unused-ignore]
@@ -230,21 +228,20 @@ def _pushes_less(job: Job) -> bool:
     return not job.leader and job.world_size > _MAX_RANKS_PUSHING_ALL
 
 
-def _identity(job: Job) -> dict[str, str]:
-    return {"run": label_value(job.run), "role": label_value(job.role), "rank": str(job.rank)}
-
-
-def _write(registry: CollectorRegistry, place: str, job: Job) -> None:
-    from prometheus_client import write_to_textfile
-
+def _process_path(place: str, job: Job) -> str:
+    """Returns the textfile of one process."""
     process = f"{label_key(job.role)[:40]}-{job.rank}"
     if place.endswith(".prom"):
-        path = place if job.leader else f"{place.removesuffix('.prom')}-{process}.prom"
-    else:
-        # Cleaning could give two runs one name; the checksum keeps them apart.
-        checksum = zlib.crc32(ascii((job.run, job.role)).encode())
-        name = f"recorders-{label_key(job.run)[:100]}-{process}-{checksum:08x}.prom"
-        path = os.path.join(place, name)
+        return place if job.leader else f"{place.removesuffix('.prom')}-{process}.prom"
+    # Cleaning could give two runs one name; the checksum keeps them apart.
+    checksum = zlib.crc32(ascii((job.run, job.role)).encode())
+    name = f"recorders-{label_key(job.run)[:100]}-{process}-{checksum:08x}.prom"
+    return os.path.join(place, name)
+
+
+def _write(registry: CollectorRegistry, path: str) -> None:
+    from prometheus_client import write_to_textfile
+
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         write_to_textfile(path, registry)
@@ -254,7 +251,9 @@ def _write(registry: CollectorRegistry, place: str, job: Job) -> None:
         ) from error
 
 
-def _push(registry: CollectorRegistry, gateway: Endpoint, job: Job, timeout_seconds: float) -> None:
+def _push(
+    registry: CollectorRegistry, gateway: Endpoint, group: dict[str, str], timeout_seconds: float
+) -> None:
     from prometheus_client.exposition import push_to_gateway
 
     def put(url: str, body: bytes, headers: dict[str, str]) -> None:
@@ -280,6 +279,6 @@ def _push(registry: CollectorRegistry, gateway: Endpoint, job: Job, timeout_seco
         gateway.url("http"),
         job="recorders",
         registry=registry,
-        grouping_key=_identity(job),
+        grouping_key=group,
         handler=handler,
     )

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import time
-from collections import deque
-from functools import partial
 
-from recorders.backends.http import Endpoint, NoAnswerError, send_request
 from recorders.backends.labels import LabelNamer
-from recorders.backends.retry import DeliveryError, Message, Retrier, raise_failures
+from recorders.backends.many_runs import ManyRunsRecorder
 from recorders.backends.webhook.markers import Markers
-from recorders.backends.webhook.payload import payload
-from recorders.backends.webhook.selection import by_urgency, is_old, was_probably_posted
+from recorders.backends.webhook.outbox import PERIOD_SECONDS, Outbox, Waiting
+from recorders.backends.webhook.selection import (
+    MAX_AGE_SECONDS,
+    by_urgency,
+    is_old,
+    was_probably_posted,
+)
 from recorders.base import DoctorCheck, Recorder, Update
 from recorders.errors import ConfigError
 from recorders.job.model import Job
@@ -21,22 +23,14 @@ from recorders.summary.findings import Finding, Kind
 
 __all__ = ["WebhookRecorder"]
 
-_MAX_WAITING = 1000
-#: In any period, this many findings get a post each. The rest share a digest.
-_MAX_SINGLE_POSTS = 5
 #: When one rank fails, all the others follow. Only this many of them post in one period.
 _MAX_POSTING_PEERS = 8
-_PERIOD_SECONDS = 300
-_DIGEST_INTERVAL_SECONDS = 60
 _MAX_METADATA = 20
 _METADATA_BYTES = 100
-#: The server refused this one message, and would refuse it again.
-_REJECTED = (400, 413, 422)
-_HEADERS = {"content-type": "application/json"}
 
 
 @register_recorder("webhook")
-class WebhookRecorder(Recorder):
+class WebhookRecorder(ManyRunsRecorder):
     """Posts each finding once, as JSON that Slack accepts.
 
     Args:
@@ -54,36 +48,39 @@ class WebhookRecorder(Recorder):
         url: str,
         timeout_seconds: float = 5.0,
         kinds: tuple[Kind, ...] = (),
-        max_age_seconds: float = 3600.0,
+        max_age_seconds: float = MAX_AGE_SECONDS,
     ) -> None:
-        self._endpoint = Endpoint.parse_url(url, "url")
+        self._outbox = Outbox(url, timeout_seconds)
         if not 0 < timeout_seconds < math.inf:
             raise ConfigError("timeout_seconds must be a finite number above 0.")
         if not max_age_seconds >= 0:
             raise ConfigError("max_age_seconds must be 0 or more.")
         self._url = url
-        self._timeout_seconds = timeout_seconds
         self._kinds = kinds
         self._max_age_seconds = max_age_seconds
-        self._retrier = Retrier(waits_for_absent_server=True)
         self._metadata_keys = LabelNamer("webhook", str)
         self._seen: set[str] = set()
-        self._waiting: dict[str, Finding] = {}
         self._markers: Markers | None = None
         self._knows_history = False
-        self._single_post_times: deque[float] = deque(maxlen=_MAX_SINGLE_POSTS)
-        self._next_digest_time = -math.inf
+        self._owns_outbox = True
 
     def export(self, update: Update) -> None:
         if self._markers is None:
             self._markers = Markers(update.run_dir, self._url)
         self._collect_findings(update, self._markers)
-        posts = {
-            Message(partial(self._post, group, update), self._timeout_seconds): group
-            for group in self._due_posts(update, self._markers)
-        }
-        self._retrier.deliver(list(posts), update)
-        raise_failures(list(posts))
+        if self._owns_outbox:
+            self.flush(update)
+
+    def for_run(self) -> Recorder:
+        recorder = WebhookRecorder(
+            url=self._url, kinds=self._kinds, max_age_seconds=self._max_age_seconds
+        )
+        recorder._outbox = self._outbox
+        recorder._owns_outbox = False
+        return recorder
+
+    def flush(self, update: Update) -> None:
+        self._outbox.post_due(update)
 
     def doctor_check(self) -> DoctorCheck:
         kind = self._kinds[0] if self._kinds else "crash"
@@ -97,90 +94,32 @@ class WebhookRecorder(Recorder):
                 was_posted = not markers.are_shared and was_probably_posted(finding, summary)
                 if was_posted or is_old(finding, summary, self._max_age_seconds):
                     self._seen.add(finding.id)
+        outbox = self._outbox
         for finding in by_urgency(summary.findings):
-            if finding.id in self._waiting:
-                self._waiting[finding.id] = finding
+            key = (update.run_dir, finding.id)
+            if key in outbox.waiting:
+                outbox.waiting[key].finding = finding
             elif finding.id not in self._seen and (not self._kinds or finding.kind in self._kinds):
                 self._seen.add(finding.id)
-                if len(self._waiting) < _MAX_WAITING and _may_post(finding, update.job, markers):
-                    self._waiting[finding.id] = finding
-                else:
+                if outbox.is_full or not _may_post(finding, update.job, markers):
                     update.count("unposted_findings", 1)
-
-    def _due_posts(self, update: Update, markers: Markers) -> list[list[Finding]]:
-        """Returns the findings of each post to make now: single ones first, then any digest."""
-        self._waiting = {key: f for key, f in self._waiting.items() if not markers.has(key)}
-        findings = by_urgency(self._waiting.values())
-        now = time.monotonic()
-        recent_posts = sum(now - posted < _PERIOD_SECONDS for posted in self._single_post_times)
-        singles = _MAX_SINGLE_POSTS - recent_posts
-        posts = [[finding] for finding in findings[:singles]]
-        if findings[singles:] and (update.final or now >= self._next_digest_time):
-            posts.append(findings[singles:])
-        return posts
-
-    def _post(self, findings: list[Finding], update: Update, timeout_seconds: float) -> None:
-        """Posts once. No error or chained exception has the URL's path in it."""
-        metadata = self._metadata_keys.metadata(
-            update, limit=_MAX_METADATA, value_bytes=_METADATA_BYTES
-        )
-        body = payload(findings, update.job.run, metadata)
-        where = f"The webhook at {self._endpoint.parts.hostname}"
-        try:
-            answer = send_request(self._url, body, _HEADERS, timeout_seconds)
-        except NoAnswerError as error:
-            if not error.may_have_arrived:
-                raise DeliveryError(
-                    f"{where} cannot be reached: {error}. Check webhook.url and the network.",
-                    retryable=True,
-                    answered=False,
-                ) from None
-            self._give_up(findings, update)
-            raise DeliveryError(
-                f"{where} did not answer within {timeout_seconds:.3g} s. The finding is not posted "
-                "again, as it may have arrived. Raise webhook.timeout_seconds if the service is "
-                "slow."
-            ) from None
-        if answer.is_success:
-            self._mark_posted(findings)
-        elif answer.status in _REJECTED:
-            self._give_up(findings, update)
-            raise DeliveryError(
-                f"{where} answered {answer.status}. Check that it takes Slack's format."
-            )
-        else:
-            fix = "Check webhook.url"
-            if answer.is_temporary_failure:
-                fix = "Raise shutdown_seconds" if update.final else "It is tried again later"
-            raise DeliveryError(
-                f"{where} answered {answer.status}. {fix}.",
-                retryable=answer.is_temporary_failure,
-                retry_after_seconds=answer.retry_after_seconds,
-            )
-
-    def _mark_posted(self, findings: list[Finding]) -> None:
-        now = time.monotonic()
-        times = self._single_post_times
-        if len(times) == _MAX_SINGLE_POSTS and now - times[0] < _PERIOD_SECONDS:
-            self._next_digest_time = now + _DIGEST_INTERVAL_SECONDS
-        else:
-            times.append(now)
-        for finding in findings:
-            del self._waiting[finding.id]
-            if self._markers:
-                self._markers.add(finding.id)
-
-    def _give_up(self, findings: list[Finding], update: Update) -> None:
-        update.count("unconfirmed_posts", 1)
-        for finding in findings:
-            del self._waiting[finding.id]
+                    continue
+                outbox.waiting[key] = Waiting(
+                    finding=finding,
+                    run=update.job.run,
+                    metadata=self._metadata_keys.metadata(
+                        update, limit=_MAX_METADATA, value_bytes=_METADATA_BYTES
+                    ),
+                    markers=markers,
+                    count=update.count,
+                )
 
 
 def _may_post(finding: Finding, job: Job, markers: Markers) -> bool:
     """Says whether this process is the leader, or one of the first other ranks to ask."""
     if job.leader:
         return True
-    period = int(time.time() // _PERIOD_SECONDS)
+    period = int(time.time() // PERIOD_SECONDS)
     turns = (f"turn {finding.kind} {period} {turn}" for turn in range(_MAX_POSTING_PEERS))
     has_turn = any(map(markers.claim, turns))
     return has_turn if markers.are_shared else job.rank <= _MAX_POSTING_PEERS

@@ -26,6 +26,7 @@ class Markers:
     """
 
     def __init__(self, run_dir: str, url: str) -> None:
+        """`url` is where the findings go. Each destination has markers of its own."""
         self._run_dir = run_dir
         self._url = url
         path = local_path(run_dir) if run_dir else None
@@ -47,6 +48,17 @@ class Markers:
         if not self.are_shared and (note := self._note(name)):
             with contextlib.suppress(OSError):
                 note.touch()
+
+    def add_if_first(self, name: str) -> bool:
+        """Adds a marker, and says whether no process that this one can know of had added it."""
+        if self.has(name):
+            return False
+        if self.claim(name):
+            return True
+        if self.are_shared:
+            return False
+        self.add(name)
+        return True
 
     def claim(self, name: str) -> bool:
         """Adds a marker to the run directory, and says whether this process was the first."""

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from recorders._text import printable
 from recorders.summary import Finding, strict_json
@@ -18,11 +18,24 @@ _MAX_DIGEST_LINE_CHARACTERS = 200
 _MAX_DIGEST_FINDINGS = 20
 
 
-def payload(findings: Sequence[Finding], run: str, metadata: Mapping[str, str]) -> bytes:
+class RunFinding(NamedTuple):
+    """A finding, with the name and metadata of its run."""
+
+    run: str
+    metadata: Mapping[str, str]
+    finding: Finding
+
+
+def payload(items: Sequence[RunFinding]) -> bytes:
     """Returns the body for one finding, or a digest of several with the most urgent first."""
-    lines = _describe_one(findings[0]) if len(findings) == 1 else _describe_many(findings)
-    lines[0] = f"{run}: {lines[0]}"
-    if metadata:
+    run, metadata, first = items[0]
+    runs = list(dict.fromkeys(item.run for item in items))
+    if len(items) == 1:
+        lines = _describe_one(first)
+    else:
+        lines = _describe_many(items, names_runs=len(runs) > 1)
+    lines[0] = f"{run if len(runs) == 1 else f'{len(runs)} runs'}: {lines[0]}"
+    if metadata and len(runs) == 1:
         lines.append(", ".join(f"{key}={value}" for key, value in metadata.items()))
     text = "\n".join(map(printable, lines))
     body = {
@@ -32,11 +45,15 @@ def payload(findings: Sequence[Finding], run: str, metadata: Mapping[str, str]) 
         "unfurl_links": False,
         "run": run,
         "metadata": metadata,
-        "count": len(findings),
-        "finding": _facts(findings[0]),
+        "count": len(items),
+        "finding": _facts(first),
     }
-    if len(findings) > 1:
-        body["findings"] = [_facts(finding) for finding in findings[:_MAX_DIGEST_FINDINGS]]
+    if len(items) > 1:
+        body["runs"] = runs
+        body["findings"] = [
+            {**_facts(item.finding), "run": item.run, "metadata": item.metadata}
+            for item in items[:_MAX_DIGEST_FINDINGS]
+        ]
     return json.dumps(strict_json(body)).encode()
 
 
@@ -49,12 +66,13 @@ def _describe_one(finding: Finding) -> list[str]:
     return lines
 
 
-def _describe_many(findings: Sequence[Finding]) -> list[str]:
-    kinds = Counter(finding.title.lower() for finding in findings)
+def _describe_many(items: Sequence[RunFinding], *, names_runs: bool) -> list[str]:
+    kinds = Counter(item.finding.title.lower() for item in items)
     counts = ", ".join(f"{title}: {count}" for title, count in kinds.most_common())
-    lines = [f"{len(findings)} more findings ({counts}). `recorders report` lists them all."]
-    for finding in findings[:_MAX_DIGEST_LINES]:
-        lines.append(f"- {finding.message[:_MAX_DIGEST_LINE_CHARACTERS]}")
+    lines = [f"{len(items)} more findings ({counts}). `recorders report` lists them all."]
+    for item in items[:_MAX_DIGEST_LINES]:
+        message = item.finding.message[:_MAX_DIGEST_LINE_CHARACTERS]
+        lines.append(f"- {item.run}: {message}" if names_runs else f"- {message}")
     return lines
 
 

@@ -8,15 +8,19 @@ from itertools import pairwise
 
 from recorders.summary import Finding, Summary
 
+#: By default, a finding that ended longer ago than this is not news.
+MAX_AGE_SECONDS = 3600.0
+
+
+def urgency(finding: Finding) -> tuple[bool, bool, bool, float]:
+    """Returns a key that is larger for a graver finding, and among equals for a newer one."""
+    is_crash = finding.kind in ("crash", "crash_loop")
+    is_stopped = finding.stops_progress and (is_crash or finding.ongoing)
+    return finding.action == "stop", is_stopped, finding.fatal, finding.time or 0.0
+
 
 def by_urgency(findings: Iterable[Finding]) -> list[Finding]:
-    """Returns the findings with the gravest first, and among equals the newest first."""
-
-    def urgency(finding: Finding) -> tuple[bool, bool, bool, float]:
-        is_crash = finding.kind in ("crash", "crash_loop")
-        is_stopped = finding.stops_progress and (is_crash or finding.ongoing)
-        return finding.action == "stop", is_stopped, finding.fatal, finding.time or 0.0
-
+    """Returns the findings with the most urgent first."""
     return sorted(findings, key=urgency, reverse=True)
 
 
