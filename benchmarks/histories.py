@@ -56,6 +56,11 @@ def _readings(second: int) -> dict[str, Any]:
 
 def frames_of(seconds: Iterable[list[_Record]], *, is_leader: bool) -> bytes:
     """Returns what follows the header in the journal of a process that recorded those seconds."""
+    return b"".join(each_frame(seconds, is_leader=is_leader))
+
+
+def each_frame(seconds: Iterable[list[_Record]], *, is_leader: bool) -> list[bytes]:
+    """Returns what a process appends to its journal in each of those seconds."""
     writer = FrameWriter(Header("", Job("", leader=is_leader)))
     frames = []
     first = 0
@@ -70,7 +75,7 @@ def frames_of(seconds: Iterable[list[_Record]], *, is_leader: bool) -> bytes:
         frames.append(writer.add(Batch(first, data, {} if first else {1: "sync"}, notes)))
         first += len(records)
     # A process that is killed writes no last rollup.
-    return b"".join(frames) + (writer.rollup() if tag == Event.END_JOB.value else b"")
+    return [*frames, writer.rollup()] if tag == Event.END_JOB.value else frames
 
 
 def write(run_dir: Path, job: Job, start: int, frames: bytes) -> None:

@@ -94,13 +94,20 @@ def _parse_moment(
     return None if text is None else _epoch_seconds(text)
 
 
+def age_seconds(text: str) -> float | None:
+    """Return the seconds in a length of time such as `1h30m`, or None if the text is not one."""
+    age = text.strip().lower()
+    if not re.fullmatch(f"(?:{_AGE_PART})+", age):
+        return None
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(_AGE_PART, age))
+
+
 def _epoch_seconds(text: str) -> float:
     age = text.strip().lower().removesuffix(" ago")
     if age == "now":
         return time.time()
-    if re.fullmatch(f"(?:{_AGE_PART})+", age):
-        parts = re.findall(_AGE_PART, age)
-        return time.time() - sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
+    if (seconds := age_seconds(age)) is not None:
+        return time.time() - seconds
     try:
         return parse_time(text) / 1e9
     except ValueError as error:

@@ -23,6 +23,8 @@ from recorders.summary import Summary
 
 #: A slow recorder loses its oldest entries this many at a time.
 _CHUNK_ENTRIES = 1024
+#: The fewest steps of one rank that are kept for comparing it with the others.
+_LEAST_KEPT_ROWS = 2000
 
 
 class _Follower:
@@ -50,6 +52,59 @@ class _Follower:
                     yield from self._decoder.entries(batch)
 
 
+class LeaderEntries:
+    """Follows what a run's leader records, from the moment at which this is made."""
+
+    def __init__(self, run: Run, since_epoch_ns: int | None = None) -> None:
+        """A process that started after `since_epoch_ns` is read from its start."""
+        self._run = run
+        self._since_epoch_ns = since_epoch_ns or time.time_ns()
+        self._followers: dict[Process, _Follower] = {}
+        self._followed_ids: set[str] = set()
+
+    def take(self) -> list[Entry]:
+        """Returns the entries that the run's refreshes have found since the last call."""
+        leader_key = self._run.leader_key
+        is_first_call = not self._followed_ids
+        followers = {}
+        entries: list[Entry] = []
+        for process in self._run.processes:
+            header = process.timeline.header
+            if (header.job.role, header.job.rank) != leader_key:
+                continue
+            follower = self._followers.get(process)
+            if follower is None:
+                is_recent = header.start_ns + header.offset_ns > self._since_epoch_ns
+                # A journal that was replaced, as by `compact`, is not passed on a second time.
+                is_new = header.id not in self._followed_ids and (is_recent or not is_first_call)
+                follower = _Follower(self._run.store, process, from_start=is_new)
+                self._followed_ids.add(header.id)
+            followers[process] = follower
+            entries += follower.fresh()
+        self._followers = followers
+        return entries
+
+
+def forget_old_steps(run: Run, kept_rows: int) -> None:
+    """Keeps about that many steps of the other ranks together. Goodput needs all the leader's."""
+    leader_key = run.leader_key
+    rows = max(_LEAST_KEPT_ROWS, kept_rows // len(run.processes))
+    for process in run.processes:
+        if (process.timeline.job.role, process.timeline.job.rank) != leader_key:
+            process.timeline.keep_rows(rows)
+
+
+def state_of(summary: Summary) -> object:
+    """Returns a value that changes whenever a summary has news that should be sent at once."""
+    findings = [(finding.id, finding.ongoing) for finding in summary.findings]
+    return summary.outcome, summary.stalled, len(summary.attempts), findings
+
+
+def with_counts(summary: Summary, counts: Counter[str]) -> Summary:
+    """Returns the summary with the watcher's own counts added to its counters."""
+    return replace(summary, counters=dict(Counter(summary.counters) + counts.copy()))
+
+
 class Forwarder:
     """Each recorder runs on its own thread, so none can hold up the watching."""
 
@@ -60,8 +115,7 @@ class Forwarder:
         #: What went wrong in the recorders, as in a summary's counters.
         self.counts: Counter[str] = Counter()
         self._threads: RecorderThreads | None = None
-        self._followers: dict[Process, _Follower] = {}
-        self._began_epoch_ns = time.time_ns()
+        self._entries = LeaderEntries(run)
         self._latest: tuple[Summary, Job] | None = None
 
     def feed(self, summary: Summary) -> None:
@@ -70,24 +124,20 @@ class Forwarder:
             return
         leader = self._run.leader
         threads = self._threads or self._start(leader)
-        entries = self._new_entries(leader)
+        reads_entries = any(recorder.reads_entries for recorder in self._recorders.values())
+        entries = self._entries.take() if reads_entries else []
         for start in range(0, len(entries), _CHUNK_ENTRIES):
             threads.offer(entries[start : start + _CHUNK_ENTRIES])
         self._latest = (summary, leader)
-        findings = [(finding.id, finding.ongoing) for finding in summary.findings]
-        state = (summary.outcome, summary.stalled, len(summary.attempts), findings)
-        threads.publish(partial(self._with_counts, summary), leader, state)
+        threads.publish(partial(with_counts, summary, self.counts), leader, state_of(summary))
 
     def close(self) -> None:
         """Sends the final update, and waits `shutdown_seconds` at most."""
         if self._threads and self._latest:
             summary, leader = self._latest
             deadline = time.monotonic() + self._config.shutdown_seconds
-            self._threads.publish_all(partial(self._with_counts, summary), leader, deadline)
+            self._threads.publish_all(partial(with_counts, summary, self.counts), leader, deadline)
             self._threads.join_until(deadline)
-
-    def _with_counts(self, summary: Summary) -> Summary:
-        return replace(summary, counters=dict(Counter(summary.counters) + self.counts.copy()))
 
     def _start(self, leader: Job) -> RecorderThreads:
         self._threads = RecorderThreads(
@@ -100,19 +150,3 @@ class Forwarder:
         for thread in self._threads.threads:
             thread.start()
         return self._threads
-
-    def _new_entries(self, leader: Job) -> list[Entry]:
-        """Returns what the leader has recorded since the last call, or since watching began."""
-        if not any(recorder.reads_entries for recorder in self._recorders.values()):
-            return []
-        entries: list[Entry] = []
-        for process in self._run.processes:
-            header = process.timeline.header
-            if (header.job.role, header.job.rank) != (leader.role, leader.rank):
-                continue
-            if process not in self._followers:
-                started_epoch_ns = header.start_ns + header.offset_ns
-                is_new = self._latest is not None or started_epoch_ns > self._began_epoch_ns
-                self._followers[process] = _Follower(self._run.store, process, from_start=is_new)
-            entries += self._followers[process].fresh()
-        return entries

@@ -211,7 +211,10 @@ def test_a_run_that_has_not_begun_passes_a_probe():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["runs"], "holds runs"),
+        (["runs", "--recorder-type=mlflow"], "cannot take a directory"),
+        (["runs", "--keep=soon"], "not a length of time"),
+        (["runs", "--on-finding=no-such-program"], "not a program"),
+        (["runs", "--html=runs/r/../../" + "x" * 300], "writable directory"),
         ([__file__], "is a file"),
         (["runs/r", "--recorder-type=nope"], "nope"),
         (["runs/r", "--recorder-spec=a=b"], "needs --recorder-type"),

@@ -26,14 +26,16 @@ _GOOD_SHARE = 0.85
 _FAIR_SHARE = 0.6
 
 
-def render_template(name: str, **context: Any) -> str:
+def render_template(name: str, *, plotly_url: str | None = None, **context: Any) -> str:
     """Return the page that a template under `templates/` makes.
 
     Args:
         name: The template's file name.
+        plotly_url: Where pages that are served together share `plotly_source()`. By default
+            each page holds a copy.
         **context: Its variables.
     """
-    return _environment().get_template(name).render(charts=[], **context)
+    return _environment().get_template(name).render(charts=[], plotly_url=plotly_url, **context)
 
 
 def preformatted(text: object) -> Markup:
@@ -68,7 +70,7 @@ def _environment() -> jinja2.Environment:
         step_time=formatting.step_time,
         value_text=value_text,
     )
-    environment.globals.update(static_file=_static_file, plotly_js=_plotly_js)
+    environment.globals.update(static_file=_static_file, plotly_js=plotly_source)
     return environment
 
 
@@ -97,7 +99,8 @@ def _static_file(name: str) -> Markup:
     return Markup((resources.files("recorders.report.html") / "static" / name).read_text("utf-8"))
 
 
-def _plotly_js() -> Markup:
+def plotly_source() -> Markup:
+    """Return the script that draws the charts."""
     from plotly.offline import get_plotlyjs  # type: ignore[import-untyped, unused-ignore]
 
     return Markup(get_plotlyjs())

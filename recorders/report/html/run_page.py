@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from recorders.analysis.diagnosis.stragglers.heatmap import heat_map
 from recorders.analysis.goodput import breakdown
@@ -48,6 +49,7 @@ def render(
     *,
     profile: StepProfile | None = None,
     is_window: bool = False,
+    plotly_url: str | None = None,
 ) -> str:
     """Return the page for a run.
 
@@ -57,8 +59,10 @@ def render(
         progress: Called with the events read so far, and their total.
         profile: What its steps are made of.
         is_window: Whether the summary covers only a part of the run.
+        plotly_url: As for `render_template`.
     """
-    header = {
+    header: dict[str, Any] = {
+        "plotly_url": plotly_url,
         "summary": summary,
         "state": content.state(summary),
         "period": content.period(summary),
