@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import click
@@ -11,7 +12,7 @@ import click
 from recorders.runs.cache.files import Cache
 from recorders.runs.reader import Reader
 from recorders.runs.workers.base import Workers
-from recorders.runs.workers.local import LocalWorkers
+from recorders.runs.workers.local import GC_THRESHOLD, LocalWorkers
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -40,6 +41,7 @@ def reading_options(function: _Command) -> _Command:
     return function
 
 
+@contextlib.contextmanager
 def open_reader(
     *,
     read_all: bool,
@@ -47,8 +49,8 @@ def open_reader(
     worker_count: int | None,
     ray: str | None,
     earlier_runs: int = 0,
-) -> contextlib.closing[Reader]:
-    """Return a context with the reader that the options ask for."""
+) -> Iterator[Reader]:
+    """Yield the reader that the options ask for."""
     workers: Workers
     if ray is None:
         workers = LocalWorkers(worker_count)
@@ -60,4 +62,10 @@ def open_reader(
         workers = RayWorkers(ray)
     cache = None if no_cache else Cache()
     reader = Reader(earlier_runs=earlier_runs, read_all=read_all, workers=workers, cache=cache)
-    return contextlib.closing(reader)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(GC_THRESHOLD)
+    try:
+        yield reader
+    finally:
+        reader.close()
+        gc.set_threshold(*thresholds)

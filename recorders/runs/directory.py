@@ -17,11 +17,10 @@ from recorders.journal.stores.locations import is_url
 from recorders.runs.checksums import checksum
 from recorders.runs.reader import Answer, LazyRun, Progress, Question, Reader, Result
 from recorders.runs.run import Location
-from recorders.runs.workers import ranks
 from recorders.runs.workers.base import ClusterError, Workers, unseen_directory_error
 
-#: Local workers start once runs have been read for this long, and as long again is still to come.
-WORKERS_AFTER_SECONDS = 1.0
+#: A run with this many files is not left to one worker, since several could use up the memory.
+_LARGE_RUN_FILES = 4096
 _LISTINGS_AT_ONCE = 16
 
 #: An answer, the message of an error, or None for a directory that holds no journal.
@@ -109,9 +108,7 @@ def _read_each(
     workers = reader.workers
     started = time.monotonic()
     for done, run in enumerate(runs):
-        seconds = time.monotonic() - started
-        seconds_left = seconds / max(1, done) * len(unread)
-        if workers and (workers.is_remote or min(seconds, seconds_left) >= WORKERS_AFTER_SECONDS):
+        if workers and workers.is_worthwhile(time.monotonic() - started, done, len(unread)):
             for finished, outcome in _read_on(workers, reader, list(unread), question):
                 del unread[finished]
                 yield finished, outcome
@@ -143,8 +140,7 @@ def _read_on(
     sent = []
     tasks = []
     for run, sizes in zip(runs, _map_stores(_sizes, [run.store for run in runs]), strict=True):
-        # A large run is not left to one worker. All of them share its ranks later.
-        if 0 < len(sizes) < ranks.LEAST_JOURNALS:
+        if 0 < len(sizes) < _LARGE_RUN_FILES:
             sent.append(run)
             tasks.append(_Task(run.store.location, checksum(sizes) if workers.is_remote else None))
     function = partial(_do_task, replace(reader, workers=None, cache=None), question)

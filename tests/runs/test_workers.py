@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 
+import recorders
+from recorders.analysis.timeline.digested import DigestedTimeline
 from recorders.journal import host, processes
 from recorders.runs import directory
-from recorders.runs.workers import ranks
+from recorders.runs.reader import Reader
+from recorders.runs.workers import local, ranks
 from recorders.runs.workers.local import LocalWorkers, usable_cpus
 from recorders.samplers.cgroup import Cgroups
-from tests.support import eventually, python
-from tests.support.jsonl_runs import imported, invoke, pretraining, restarted, summary
+from tests.support import digested_runs, eventually, python
+from tests.support.jsonl_runs import imported, invoke, restarted, summary
 
 
 def square_or_die(number):
@@ -56,16 +59,15 @@ def fleet(*args):
 
 
 def test_quick_work_starts_no_worker(runs, started, monkeypatch):
-    monkeypatch.setattr(directory, "WORKERS_AFTER_SECONDS", 600)
+    monkeypatch.setattr(local, "START_AFTER_SECONDS", 600)
     invoke("report", "runs/0", "--workers", 2)
     assert (fleet("--workers", 2)["runs"], started) == (4, [])
 
 
 @pytest.mark.slow
 def test_workers_read_a_fleet_to_the_same_result_and_fill_the_cache(runs, started, monkeypatch):
-    monkeypatch.setattr(directory, "WORKERS_AFTER_SECONDS", 0)
     alone = fleet("--workers", 1, "--no-cache")
-    assert started == []
+    monkeypatch.setattr(LocalWorkers, "is_worthwhile", lambda *_: True)
     # This process can no longer work anything out.
     monkeypatch.setattr(directory, "_try_work_out", lambda *_: None)
     assert fleet("--workers", 2) == alone == fleet("--workers", 1)
@@ -74,7 +76,7 @@ def test_workers_read_a_fleet_to_the_same_result_and_fill_the_cache(runs, starte
 
 @pytest.mark.parametrize("program", ["/bin/false", "/no/such/python"])
 def test_if_no_worker_can_run_this_process_does_the_work(runs, monkeypatch, program):
-    monkeypatch.setattr(directory, "WORKERS_AFTER_SECONDS", 0)
+    monkeypatch.setattr(LocalWorkers, "is_worthwhile", lambda *_: True)
     monkeypatch.setattr(sys, "executable", program)
     assert fleet("--workers", 2)["runs"] == 4
 
@@ -93,9 +95,9 @@ def test_a_killed_worker_loses_only_the_item_that_it_had():
 def test_a_script_without_a_main_guard_runs_once(runs):
     Path("script.py").write_text(
         "from recorders.cli import main\n"
-        "from recorders.runs import directory\n"
+        "from recorders.runs.workers.local import LocalWorkers\n"
         "open('starts', 'a').write('x')\n"
-        "directory.WORKERS_AFTER_SECONDS = 0\n"
+        "LocalWorkers.is_worthwhile = lambda *_: True\n"
         "main(['fleet', 'runs', '--json', '--workers', '2'])\n"
     )
     result = python("import runpy; runpy.run_path('script.py', run_name='__main__')")
@@ -153,16 +155,52 @@ def test_workers_keep_to_the_affinity_and_the_cgroups(tmp_path, monkeypatch, cpu
     assert usable_cpus(Cgroups(str(tmp_path))) == expected
 
 
+@pytest.mark.parametrize(
+    ("count", "seconds", "done", "left", "expected"),
+    [
+        (2, 0.5, 10, 1000, False),
+        (2, 1.0, 50, 1000, True),
+        (1, 1.0, 50, 1000, False),
+        (2, 1.0, 50, 20, False),
+        (16, 30.0, 1, 1, False),
+        (2, 1.0, 800, 16_000, False),
+        (8, 1.0, 800, 16_000, True),
+    ],
+)
+def test_workers_start_only_where_they_save_time(count, seconds, done, left, expected):
+    assert LocalWorkers(count).is_worthwhile(seconds, done, left) == expected
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [(), ("--read-all",)], ids=["digests", "whole"])
-def test_workers_share_a_large_runs_ranks_to_the_same_result(started, monkeypatch, flags):
-    imported(pretraining(ranks=8, total=120))
+def test_workers_share_a_runs_ranks_to_the_same_result(started, monkeypatch):
+    with monkeypatch.context() as small:
+        digested_runs.shrink_limits(small)
+        digested_runs.random_run("runs/job", seed=6)
     damaged = max(Path("runs/job").iterdir())
     damaged.write_bytes(damaged.read_bytes()[:-9])
-    monkeypatch.setattr(processes, "LARGE_RUN_BYTES", 0)
-    monkeypatch.setattr(ranks, "LEAST_JOURNALS", 8)
-    alone = summary("runs/job", "--no-cache", "--workers", 1, *flags)
+    monkeypatch.setattr(ranks, "_LEAST_JOURNALS", 2)
+    alone = summary("runs/job", "--no-cache", "--workers", 1)
     assert alone["findings"] and "damaged or cut" in alone["warnings"][0]
-    # This process can no longer read a journal.
-    monkeypatch.setattr(processes.Unread, "read", None)
-    assert (summary("runs/job", "--workers", 2, *flags), len(started)) == (alone, 2)
+    read_here = []
+    read = processes.Unread.read
+    monkeypatch.setattr(processes.Unread, "read", lambda *args: read_here.append(read(*args)))
+    monkeypatch.setattr(LocalWorkers, "is_worthwhile", lambda _, seconds, done, left: done == 1)
+    assert (summary("runs/job", "--workers", 2), len(read_here), len(started)) == (alone, 1, 2)
+
+
+def test_a_reader_from_a_worker_fetches_what_lies_before_its_digest(monkeypatch):
+    class InProcess:
+        is_remote = True
+
+        def is_worthwhile(self, seconds, done, left):
+            return True
+
+        def map(self, function, items):
+            return reversed(list(enumerate(map(function, items))))
+
+    digested_runs.shrink_limits(monkeypatch)
+    digested_runs.random_run("runs/job", seed=6)
+    run = Reader(workers=InProcess()).open("runs/job", lambda *_: None).run
+    assert all(isinstance(process.timeline, DigestedTimeline) for process in run.processes)
+    since = run.summary().start + 50
+    assert run.summary(since) == recorders.summarize("runs/job", since, read_all=True)

@@ -30,6 +30,9 @@ class Workers(Protocol):
     def is_remote(self) -> bool:
         """Whether they may be on other hosts."""
 
+    def is_worthwhile(self, seconds: float, done: int, left: int) -> bool:
+        """Return whether to hand over the items left, now that those done here took that long."""
+
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item]
     ) -> Iterator[tuple[int, Result]]:

@@ -7,6 +7,7 @@ main module again, or inherit its threads' locks, and one that is killed would b
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import os
 import subprocess
@@ -19,10 +20,18 @@ from typing import Any
 from recorders.runs.workers.base import Item, Result
 from recorders.samplers.cgroup import Cgroups
 
+#: Workers start once the work has taken this long, if they are likely to save as much.
+START_AFTER_SECONDS = 1.0
+#: What it costs to send back one process's reader, in a worker and here. A run's facts cost less.
+_PICKLE_SECONDS = 0.001
+_UNPICKLE_SECONDS = 0.0005
 #: Beyond this many, the process that gathers their results cannot keep up.
 _MAX_WORKERS = 16
 #: A worker is started only for each of these that is free.
 _BYTES_PER_WORKER = 256 << 20
+#: Reading makes millions of objects that last. At Python's own threshold, a third of its time goes
+#: to collections that free nothing.
+GC_THRESHOLD = 100_000
 _PROGRAM = (
     f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 )
@@ -50,13 +59,20 @@ class LocalWorkers:
         self._count = count
         self._processes: dict[Any, subprocess.Popen[bytes]] = {}
 
+    def is_worthwhile(self, seconds: float, done: int, left: int) -> bool:
+        """See `Workers.is_worthwhile`."""
+        if not done or seconds < START_AFTER_SECONDS:
+            return False
+        self._count = self._count or usable_cpus()
+        alone_seconds = seconds / done
+        shared_seconds = (alone_seconds + _PICKLE_SECONDS) / min(self._count, left)
+        return left * (alone_seconds - shared_seconds - _UNPICKLE_SECONDS) >= START_AFTER_SECONDS
+
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item]
     ) -> Iterator[tuple[int, Result]]:
-        """See `Workers.map`. Where only one worker could run, every item is left out."""
+        """See `Workers.map`."""
         self._count = self._count or usable_cpus()
-        if min(self._count, len(items)) < 2:
-            return
         # At a limit on processes or descriptors, those that did start do the work.
         with contextlib.suppress(OSError):
             while len(self._processes) < min(self._count, len(items)):
@@ -119,6 +135,7 @@ class LocalWorkers:
 def serve(descriptor: int) -> None:
     """Call the functions that arrive on a connection, and send back their results."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.set_threshold(GC_THRESHOLD)
     connection: Any = Connection(descriptor)
     while True:
         function, item = connection.recv()

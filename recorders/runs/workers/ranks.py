@@ -11,6 +11,7 @@ import io
 import os
 import pickle
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,9 +23,8 @@ from recorders.journal.stores.base import Store
 from recorders.journal.stores.locations import is_url
 from recorders.runs.workers.base import Workers, unseen_directory_error
 
-#: Local workers pay from this many journals, or from this many bytes to be read whole.
-LEAST_JOURNALS = 4096
-_LEAST_BYTES = 1 << 30
+#: Fewer journals are left to the caller, which shows progress within each.
+_LEAST_JOURNALS = 8
 #: A task has as many journals as it can while there are still this many tasks, up to a limit.
 _TASKS = 32
 _MAX_JOURNALS_IN_TASK = 64
@@ -42,11 +42,24 @@ def read_on_workers(
 ) -> Iterator[tuple[int, ProcessReader]]:
     """Yield indexes into `work` with their readers. The caller reads those that are left out."""
     location = store.location
-    whole_bytes = sum(sum(item.files.values()) for item in work if not item.use_digest)
-    is_large = len(work) >= LEAST_JOURNALS or whole_bytes >= _LEAST_BYTES
     # A bucket is mostly waited for, which the caller's threads do better than a few processes.
-    if not workers.is_remote and (not is_large or is_url(location)):
+    if not workers.is_remote and (len(work) < _LEAST_JOURNALS or is_url(location)):
         return
+    # What a journal costs depends on its digest and on the file system, so the first are timed.
+    started = time.monotonic()
+    for done, item in enumerate(work):
+        if workers.is_worthwhile(time.monotonic() - started, done, len(work) - done):
+            for index, reader in _hand_over(workers, store, work[done:]):
+                yield done + index, reader
+            return
+        item.read(location, lambda _: None)
+        yield done, item.reader
+
+
+def _hand_over(
+    workers: Workers, store: Store, work: Sequence[Unread]
+) -> Iterator[tuple[int, ProcessReader]]:
+    location = store.location
     size = min(_MAX_JOURNALS_IN_TASK, len(work) // _TASKS + 1)
     reading_id = os.urandom(8)
     tasks = [

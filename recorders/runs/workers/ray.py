@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import itertools
 import logging
+import os
 import pickle
 import socket
 import urllib.parse
@@ -43,6 +44,10 @@ class RayWorkers:
         self._ray: Any = None
         if address != "auto":
             _check_address(address)
+
+    def is_worthwhile(self, seconds: float, done: int, left: int) -> bool:
+        """Return True, since the user has asked for the cluster."""
+        return True
 
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item]
@@ -85,6 +90,8 @@ class RayWorkers:
 
     def _connect(self) -> Any:
         if self._ray is None:
+            # The first task that fails ends the work. Ray would add a traceback for each other one.
+            os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
             ray = importlib.import_module("ray")
             try:
                 # Ray would print its workers' output and its own notices among the report.
