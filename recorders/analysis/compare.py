@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from recorders.analysis.metadata import flatten
 from recorders.analysis.step_profile import StepProfile
+from recorders.analysis.timeline.dropped import ESTIMATED_WARNING
 from recorders.summary import Summary, strict_json
 
 #: The name of a whole step, where its sections cannot be compared.
@@ -198,6 +199,10 @@ def _notes(letter: str, side: Side, other: Side) -> list[str]:
     if profile is None:
         return [f"{letter} has no step to measure. An attempt's first step is left out."]
     notes = []
+    if ESTIMATED_WARNING in side.summary.warnings:
+        notes.append(
+            f"{letter} is cut where its events were dropped, so its figures are estimates."
+        )
     if profile.steps < LEAST_STEPS:
         notes.append(f"{letter} has fewer than {LEAST_STEPS} steps, too few to judge its pace.")
     if other.profile and other.profile.sections and not profile.sections:

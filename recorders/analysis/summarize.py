@@ -16,6 +16,7 @@ from recorders.analysis.goodput.advice import advise
 from recorders.analysis.goodput.attempts import AttemptLedger, RankLedger
 from recorders.analysis.goodput.build import build_rank_ledger
 from recorders.analysis.goodput.slow_steps import slow_step_seconds
+from recorders.analysis.timeline.dropped import ESTIMATED_WARNING
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.job.model import Job
 from recorders.summary import Finding, Incident, Summary
@@ -111,6 +112,8 @@ def build_summary(
             *diagnosis.warnings,
         ),
     )
+    if any(timeline.estimated_times for timeline in timelines):
+        summary = replace(summary, warnings=(*summary.warnings, ESTIMATED_WARNING))
     # Advice is drawn from the finished summary, as any reader of it could.
     return replace(summary, advice=tuple(advise(summary)))
 

@@ -20,6 +20,7 @@ _MODULES = {
     "stacks": "stacks",
     "import": "import_",
     "export": "export",
+    "compact": "compact",
     "describe": "describe",
     "list": "list_",
     "doctor": "doctor",

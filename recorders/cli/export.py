@@ -18,6 +18,7 @@ from recorders.events import Entry
 from recorders.interchange.jsonl import lines
 from recorders.interchange.parquet import write_parquet
 from recorders.interchange.perfetto import write_trace
+from recorders.journal.dropped import is_dropped
 from recorders.runs.run import Run
 
 
@@ -27,11 +28,14 @@ def _processes(
     """Yields each process's timeline and entries, by role, rank and start."""
     total = sum(process.timeline.state.next for process in run.processes)
     done = 0
+    dropped_events = 0
 
     def counted(entries: Iterator[Entry]) -> Iterator[Entry]:
-        nonlocal done
+        nonlocal done, dropped_events
         for index, entry in enumerate(entries):
             done += 1 + len(entry.values)
+            if is_dropped(entry):
+                dropped_events += entry.details["events"]
             if index % 4096 == 0:
                 advance(done, total)
             yield entry
@@ -41,6 +45,12 @@ def _processes(
 
     for process in sorted(run.processes, key=lambda process: order(process.timeline.header)):
         yield process.timeline, counted(process.entries())
+    if dropped_events:
+        click.echo(
+            f"Warning: `recorders compact` has dropped {dropped_events:,} of this run's events, so "
+            "the export has gaps in their place. `recorders report` still covers that time.",
+            err=True,
+        )
 
 
 def _origin(run: Run) -> int:

@@ -10,6 +10,7 @@ import click
 from recorders._text import printable
 from recorders.analysis.fleet.facts import RunFacts
 from recorders.analysis.fleet.totals import Fleet, add_up_fleet
+from recorders.analysis.timeline.dropped import ESTIMATED_WARNING
 from recorders.cli._io import output, progress
 from recorders.cli._options import (
     check_window,
@@ -91,6 +92,9 @@ def command(
             "runs, which is `runs` unless the jobs set `dir`."
         )
     runs = [run for run in facts.values() if run is not None]
+    for run in runs:
+        if run.is_estimated:
+            click.echo(f"Warning: {printable(run.name)}: {ESTIMATED_WARNING}", err=True)
     fleet = add_up_fleet(runs, keys)
     if parquet is not None:
         _write_tables(runs, parquet)

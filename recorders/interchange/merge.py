@@ -15,12 +15,14 @@ from typing import Any, NamedTuple, Protocol
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.config.schema import Config
+from recorders.errors import JournalError
 from recorders.events import Entry, Event
 from recorders.interchange import event_order
 from recorders.interchange.event_table import Exported, Facts, Remains, Rows, RunEvents, Table
 from recorders.interchange.timestamps import LIMIT_NS
 from recorders.job.model import DEFAULT_ROLE, Job
 from recorders.journal import file_names, format
+from recorders.journal.dropped import is_dropped
 
 #: Only journals whose `origin` is one of these three are ever replaced. The first comes from an
 #: export. The others are made of loose lines, with a world size that they gave or that was counted.
@@ -135,6 +137,16 @@ def _merged(facts: Sequence[Facts]) -> Facts:
     )
 
 
+def _refuse_dropped(entry: Entry) -> Entry:
+    """Returns the entry, unless writing its journal again would lose the totals of dropped ones."""
+    if is_dropped(entry):
+        raise JournalError(
+            "`recorders compact` has dropped events of a process that these lines belong to, so "
+            "they cannot be merged. Nothing was imported. Import them into a new run."
+        )
+    return entry
+
+
 class _Planner:
     def __init__(self, table: Table, known: Sequence[Known], run: str) -> None:
         self._table = table
@@ -161,7 +173,7 @@ class _Planner:
         facts = Facts(
             host=job.host, world_size=size, run=job.run, metadata=json.dumps(job.metadata)
         )
-        return self._table.extend(process.entries(), facts)
+        return self._table.extend(map(_refuse_dropped, process.entries()), facts)
 
     def _header(self, rank: _Rank, process: str, rows: Rows, facts: Facts) -> Header:
         job = Job(

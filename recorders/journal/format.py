@@ -23,7 +23,9 @@ from recorders.events import Event
 from recorders.journal import validate
 from recorders.journal.annotations import from_json
 
+#: What jobs write, and the format of a compacted journal, which `compacted/` reads and writes.
 VERSION = 1
+COMPACTED_VERSION = 2
 #: Rollups are derived from the records. A reader ignores those of another version and replays the
 #: records, so raise this whenever a rollup's layout changes. Its state has a revision of its own.
 ROLLUP_VERSION = 1
@@ -32,6 +34,7 @@ MAGIC = b"\xabRJ"
 HEADER = MAGIC + b"H"
 BATCH = MAGIC + b"B"
 ROLLUP = MAGIC + b"R"
+DROPPED = MAGIC + b"D"
 MAX_PAYLOAD = 16 << 20
 #: Kind, the payload's length and CRC-32, and the CRC-32 of those twelve bytes.
 _FRAME = struct.Struct("<4sIII")
@@ -117,7 +120,7 @@ def decode_header(payload: bytes, where: str) -> Header:
     if isinstance(version := data.get("format"), int) and version > VERSION:
         raise JournalError(
             f"{where} has journal format {version}, and this release reads formats up to "
-            f"{VERSION}. Upgrade recorders to read it."
+            f"{COMPACTED_VERSION}. Upgrade recorders to read it."
         )
     header = from_json(Header, data)
     # The first release marked an imported journal in the place of its process start id.

@@ -14,7 +14,7 @@ from recorders.analysis.timeline.digested import DigestedTimeline, Key
 from recorders.analysis.timeline.rollup import Note, Replay, Rollup
 from recorders.analysis.timeline.state import State, Totals, restore, snapshot
 from recorders.errors import JournalError
-from recorders.journal import digest, format, validate
+from recorders.journal import digest, dropped, format, validate
 from recorders.journal.format import Frame
 from recorders.journal.stores.base import Store
 
@@ -32,24 +32,29 @@ class UnusableDigestError(JournalError):
 
 
 def batches_in(frames: Iterable[Frame]) -> Iterator[Batch]:
-    """Yield the batches among those frames that can be read."""
+    """Yield the batches among those frames that can be read, with a gap for dropped ones."""
     for frame in frames:
         if frame.kind == format.BATCH:
             try:
                 yield format.decode_batch(frame.payload)
             except ValueError:
                 continue
+        elif frame.kind == format.DROPPED:
+            for records in dropped.dropped_in([frame]):
+                yield from dropped.gap_batches(records)
 
 
 def replay_range(store: Store, name: str, start: int, end: int) -> tuple[bytes, Iterable[Batch]]:
     """Return the state and batches of a range that begins with a rollup or the header."""
     frames = list(format.frames(store.read(name, start, end - start)))
+    gone = next(dropped.dropped_in(frames), None)
+    batches: Iterable[Batch] = gone or batches_in(frames)
     if frames and frames[0].kind == format.ROLLUP:
         with contextlib.suppress(ValueError):
             rollup = format.decode_rollup(frames[0].payload)[0]
-            validate.state(restore(rollup.state), rollup)
-            return rollup.state, batches_in(frames)
-    return snapshot(State()), batches_in(frames)
+            validate.state(restore(rollup.state, migrate=False), rollup)
+            return rollup.state, batches
+    return snapshot(State()), batches
 
 
 class _Anchor(NamedTuple):

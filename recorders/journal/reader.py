@@ -8,17 +8,18 @@ from functools import cached_property, partial
 
 from recorders._encoding import NO_STEP, RECORD, Batch
 from recorders.analysis.timeline.digested import DigestedTimeline
+from recorders.analysis.timeline.dropped import DroppedRecords
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.rollup import Replay, Rollup
-from recorders.analysis.timeline.state import restore
+from recorders.analysis.timeline.state import restore, snapshot
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.events import Event
-from recorders.journal import file_names, format, validate
+from recorders.journal import dropped, file_names, format, validate
 from recorders.journal.format import Frame
 from recorders.journal.history import StoredHistory, batches_in, open_at_digest, replay_range
 from recorders.journal.stores.base import Store
 
-__all__ = ["ProcessReader", "Scanner", "batches_in", "read_batches"]
+__all__ = ["ProcessReader", "Scanner", "batches_in", "read_batches", "read_frames"]
 
 _CHUNK = 4 << 20
 _NAMED_DAMAGE = 5
@@ -53,11 +54,16 @@ class Scanner:
 
 def read_batches(store: Store, name: str, size: int) -> Iterator[Batch]:
     """Yields every intact batch of a file."""
+    return batches_in(read_frames(store, name, size))
+
+
+def read_frames(store: Store, name: str, size: int) -> Iterator[Frame]:
+    """Yields every intact frame of a file."""
     scanner = Scanner(store, name)
     for _ in scanner.pieces(size):
         frames = list(format.frames(scanner.data))
         scanner.use(frames[-1].end if frames else 0)
-        yield from batches_in(frames)
+        yield from frames
 
 
 class ProcessReader:
@@ -83,6 +89,8 @@ class ProcessReader:
         #: Where the last rollup or the header began and ended, if the timeline was rolled up there.
         self._anchor: tuple[int, int] | None = None
         self._trust_rollups = True
+        #: What the previous frame said, if it stood for dropped records.
+        self._dropped: DroppedRecords | None = None
         #: The furthest sequence number and time that the process is known to have reached.
         self.promised = (0, 0)
         self._lost_at_end = 0
@@ -279,6 +287,8 @@ class ProcessReader:
             self._damage.append((name, intact, start))
         self._intact[name] = end
         journal = name.endswith(file_names.JOURNAL)
+        gone = self._dropped
+        self._dropped = next(dropped.dropped_in([frame]), None)
         if frame.kind == format.BATCH:
             self._saved = max(self._saved, batch.first + len(batch))
             self.timeline.feed(batch)
@@ -290,7 +300,28 @@ class ProcessReader:
             if journal and not self.timeline.state.next and not self._anchor:
                 self._anchor = (start, end)
         elif frame.kind == format.ROLLUP and journal:
-            self._roll_up_at(name, frame, start, end)
+            is_adopted = gone is not None and self._adopt_kept(gone, name, frame, start)
+            if not is_adopted:
+                self._roll_up_at(name, frame, start, end)
+
+    def _adopt_kept(self, gone: DroppedRecords, name: str, frame: Frame, start: int) -> bool:
+        """Takes the rollup of dropped records, even if others are not trusted. Says if it could."""
+        try:
+            rollup = format.decode_rollup(frame.payload)[0]
+            timeline = self.timeline
+            if (rollup.before, rollup.first_index) != (timeline.reached, timeline.step_count):
+                raise ValueError("what came before it is damaged")
+            where = f"{self._store.location}/{name}"
+            state = dropped.kept_state(rollup, is_leader=timeline.job.leader, where=where)
+            replay = partial(dropped.replay, snapshot(timeline.state), gone)
+            timeline.adopt([(rollup, replay)], state)
+        except ValueError:
+            # The records then count as lost, and the later ones may use their names.
+            self.timeline.feed(Batch(0, b"", gone.names))
+            return False
+        self._saved = rollup.after[0]
+        self._anchor_at(start, start + frame.end - frame.start, rollup)
+        return True
 
     def _roll_up_at(self, name: str, frame: Frame, start: int, end: int) -> None:
         """Rolls up where the writer did, so that later rollups can be used if both agree."""

@@ -44,6 +44,7 @@ def run_facts(run: Run, period: Period) -> RunFacts | None:
         attempts=tuple(_attempts(run, period, summary, summary.start, summary.end)),
         losses=(*_incident_losses(run, summary), *_slowness_losses(run, period, summary)),
         hosts=tuple(_host_uses(run, period, summary.start, summary.end)),
+        is_estimated=any(process.timeline.estimated_times for process in run.processes),
     )
 
 

@@ -106,10 +106,10 @@ def test_a_job_resumes_on_a_damaged_journal_and_the_report_names_it(harm):
 
 @pytest.mark.slow
 def test_a_newer_format_is_refused_and_does_not_stop_training(caplog):
-    newer = {"format": format.VERSION + 1, "job": "in a shape that is not known yet"}
+    newer = {"format": format.COMPACTED_VERSION + 1, "job": "in a shape that is not known yet"}
     Path("runs/job").mkdir(parents=True)
     Path("runs/job", NAME).write_bytes(format.frame(format.HEADER, json.dumps(newer).encode()))
-    with pytest.raises(JournalError, match=r"format 2.*Upgrade recorders"):
+    with pytest.raises(JournalError, match=r"format 3.*Upgrade recorders"):
         recorders.summarize("runs/job")
     result = cli("report", "runs/job")
     assert result.returncode and NAME in result.stderr and "Traceback" not in result.stderr

@@ -83,3 +83,5 @@ class RunFacts:
     attempts: tuple[AttemptFacts, ...]
     losses: tuple[Loss, ...]
     hosts: tuple[HostUse, ...]
+    #: Whether a period cuts it at a time whose events were dropped.
+    is_estimated: bool = False

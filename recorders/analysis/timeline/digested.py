@@ -11,7 +11,6 @@ from recorders.analysis.timeline import stall_archive
 from recorders.analysis.timeline.digest import Digest
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.readings import READINGS, Readings, Series, is_readings_note
-from recorders.analysis.timeline.replay import replayed, replayed_time
 from recorders.analysis.timeline.rollup import Note, Pieces, Replay, Rollup
 from recorders.analysis.timeline.state import State, StepRange, Totals, restore
 from recorders.analysis.timeline.step_columns import LATE_STEPS, StepColumns
@@ -154,17 +153,19 @@ class DigestedTimeline(Timeline):
     def at(self, mono_ns: int) -> Totals:
         if mono_ns >= self._base.time:
             return super().at(mono_ns)
-        limits = self.header.limits
+        attempts = self.state.attempts
         return self._remembered(
-            ("at", mono_ns), lambda: replayed(limits, *self._records("time", mono_ns), mono_ns)
+            ("at", mono_ns),
+            lambda: self._past.replayed(*self._records("time", mono_ns), mono_ns, attempts),
         )
 
     def time_after(self, steps: int) -> int:
         if steps > self._base.rows:
             return super().time_after(steps)
-        limits = self.header.limits
+        attempts = self.state.attempts
         return self._remembered(
-            ("time", steps), lambda: replayed_time(limits, *self._records("rows", steps - 1), steps)
+            ("time", steps),
+            lambda: self._past.replayed_time(*self._records("rows", steps - 1), steps, attempts),
         )
 
     def _records(self, key: Key, above: int) -> tuple[State, Iterable[Batch]]:

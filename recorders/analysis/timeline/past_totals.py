@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 from recorders._encoding import Batch
+from recorders.analysis.timeline.dropped import DroppedRecords
 from recorders.analysis.timeline.replay import interpolated, replayed, replayed_time
 from recorders.analysis.timeline.rollup import Replay
 from recorders.analysis.timeline.settings import StallLimits
@@ -33,6 +34,8 @@ class PastTotals:
         self._replayable: deque[int] = deque()
         self._totals_by_time: dict[int, Totals] = {}
         self._times_by_step_count: dict[int, int] = {}
+        #: The times of the answers that were interpolated because their records had been dropped.
+        self.estimated_times: set[int] = set()
 
     def add(self, totals: Totals, replay: Replay | None) -> None:
         """Keep the totals of the next rollup, and the means to replay what led to them."""
@@ -65,7 +68,7 @@ class PastTotals:
                 known.clear()
             index = bisect_right(self._totals, mono_ns, key=attrgetter("time"))
             if records := self._records_before(index, latest):
-                known[mono_ns] = replayed(self._limits, *records, mono_ns)
+                known[mono_ns] = self.replayed(*records, mono_ns, attempts)
             else:
                 known[mono_ns] = self._interpolate(index, mono_ns, attempts)
         return known[mono_ns]
@@ -78,13 +81,35 @@ class PastTotals:
                 known.clear()
             index = bisect_left(self._totals, steps, key=attrgetter("rows"))
             if records := self._records_before(index, latest):
-                known[steps] = replayed_time(self._limits, *records, steps)
+                known[steps] = self.replayed_time(*records, steps, attempts)
             else:
                 earlier = self._totals[index - 1] if index else attempts[0].start
-                later = self._totals[index]
-                along_ns = (later.time - earlier.time) * (steps - earlier.rows)
-                known[steps] = earlier.time + along_ns // max(1, later.rows - earlier.rows)
+                known[steps] = _time_between(earlier, self._totals[index], steps)
         return known[steps]
+
+    def replayed(
+        self, state: State, batches: Iterable[Batch], mono_ns: int, attempts: Sequence[AttemptState]
+    ) -> Totals:
+        """Return the totals at a time among the records that follow a state."""
+        if not isinstance(batches, DroppedRecords):
+            return replayed(self._limits, state, batches, mono_ns)
+        self.estimated_times.add(mono_ns)
+        return _totals_between(self._totals_of(state, attempts), batches.totals, mono_ns, attempts)
+
+    def replayed_time(
+        self, state: State, batches: Iterable[Batch], steps: int, attempts: Sequence[AttemptState]
+    ) -> int:
+        """Return when that many steps had finished, among the records that follow a state."""
+        if not isinstance(batches, DroppedRecords):
+            return replayed_time(self._limits, state, batches, steps)
+        mono_ns = _time_between(self._totals_of(state, attempts), batches.totals, steps)
+        self.estimated_times.add(mono_ns)
+        return mono_ns
+
+    def _totals_of(self, state: State, attempts: Sequence[AttemptState]) -> Totals:
+        if not state.attempts:
+            return attempts[0].start
+        return replayed(self._limits, state, (), state.last)
 
     def around(self, step_index: int) -> list[Totals]:
         """Return the totals of the rollups on either side of a step."""
@@ -102,11 +127,23 @@ class PastTotals:
 
     def _interpolate(self, index: int, mono_ns: int, attempts: Sequence[AttemptState]) -> Totals:
         """Return the totals at a time before the rollup with that index."""
-        attempt = attempts[max(0, bisect_right(attempts, mono_ns, key=lambda a: a.start.time) - 1)]
-        earlier = self._totals[max(0, index - 1)]
-        later = self._totals[index]
-        if not index or earlier.time <= attempt.start.time:
-            earlier = attempt.start
-        if attempt.end and mono_ns < attempt.end.time <= later.time:
-            later = attempt.end
-        return interpolated(earlier, later, mono_ns)
+        earlier = self._totals[index - 1] if index else attempts[0].start
+        return _totals_between(earlier, self._totals[index], mono_ns, attempts)
+
+
+def _totals_between(
+    earlier: Totals, later: Totals, mono_ns: int, attempts: Sequence[AttemptState]
+) -> Totals:
+    """Return interpolated totals. An attempt's own edges are used where they are nearer."""
+    attempt = attempts[max(0, bisect_right(attempts, mono_ns, key=lambda a: a.start.time) - 1)]
+    if earlier.time <= attempt.start.time:
+        earlier = attempt.start
+    if attempt.end and mono_ns < attempt.end.time <= later.time:
+        later = attempt.end
+    return interpolated(earlier, later, mono_ns)
+
+
+def _time_between(earlier: Totals, later: Totals, steps: int) -> int:
+    """Return the interpolated time at which that many steps had finished."""
+    along_ns = (later.time - earlier.time) * (steps - earlier.rows)
+    return earlier.time + along_ns // max(1, later.rows - earlier.rows)

@@ -352,6 +352,11 @@ class Timeline:
         """Return the time at which that many steps had finished. It must be at least one."""
         return self._past.time_after(steps, self.state.attempts, self._since_rollup)
 
+    @property
+    def estimated_times(self) -> set[int]:
+        """The times at which `at` or `time_after` had to interpolate among dropped records."""
+        return self._past.estimated_times
+
     def _since_rollup(self) -> tuple[bytes, Iterable[Batch]]:
         return self._rolled_state, self._pending
 

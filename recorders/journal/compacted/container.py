@@ -24,7 +24,6 @@ from recorders.journal.compacted.chunks import decode_chunk, encode_chunk
 #: Takes an offset and a size, and returns those bytes of a file.
 Read = Callable[[int, int], bytes]
 
-VERSION = 2
 SUFFIX = ".compact"
 STUB_BYTES = 96
 _FRAME_FRONT_BYTES = 16
@@ -67,7 +66,7 @@ def parse_data_name(name: str) -> DataName | None:
 
 def encode_stub(continues_at: int) -> bytes:
     """Return a stub. Whatever is appended to it is the journal from that offset on."""
-    text = json.dumps({"format": VERSION, "continues_at": continues_at})
+    text = json.dumps({"format": format.COMPACTED_VERSION, "continues_at": continues_at})
     return format.frame(format.HEADER, text.encode().ljust(STUB_BYTES - _FRAME_FRONT_BYTES))
 
 
@@ -77,7 +76,7 @@ def decode_stub(data: bytes) -> int | None:
     if frame and frame.kind == format.HEADER:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             header = json.loads(frame.payload)
-            if header["format"] == VERSION:
+            if header["format"] == format.COMPACTED_VERSION:
                 return int(header["continues_at"])
     return None
 
@@ -108,15 +107,21 @@ def _split(read: Read, size: int) -> Iterator[bytes]:
     target = _HEAD_BYTES if end_start < size else size
     chunk = bytearray()
     follows_rollup = False
+    # The zeros in place of dropped events take next to no time or room.
+    padding = 0
     for offset, frame, piece in read_pieces(read, size):
         # A rollup is smaller in the chunk that has its records.
-        is_full = len(chunk) >= (min(target, _LEAST_CHUNK_BYTES) if follows_rollup else target)
+        wanted = min(target, _LEAST_CHUNK_BYTES) if follows_rollup else target
+        is_full = len(chunk) - padding >= wanted or (follows_rollup and padding >= _READ_BYTES // 4)
         follows_rollup = frame is not None and frame.kind == format.ROLLUP
         if chunk and (is_full or offset <= end_start < offset + len(piece)):
             yield bytes(chunk)
             chunk.clear()
+            padding = 0
             target = _CHUNK_BYTES
         chunk += piece
+        if frame and frame.kind == format.DROPPED and offset > _HEAD_BYTES:
+            padding += piece.count(0)
     if chunk:
         yield bytes(chunk)
 

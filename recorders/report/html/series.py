@@ -11,7 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recorders.analysis.timeline.dropped import DroppedRecords, TrendPoint
 from recorders.events import Event
+from recorders.journal.dropped import dropped_in, is_dropped
+from recorders.journal.processes import Process
+from recorders.journal.reader import read_frames
 from recorders.runs.run import Run
 from recorders.summary import Summary
 
@@ -22,8 +26,9 @@ _MAX_BREAKS = 100
 #: A time in epoch seconds is only good to a microsecond.
 _EDGE_SECONDS = 1e-6
 _ENTRIES_BETWEEN_PROGRESS = 4096
+_STEPS_AT_ONCE = 8192
 #: The columns of a table of samples.
-_TIME, _VALUE, _STEP, _ATTEMPT = range(4)
+_TIME, _VALUE, _STEP, _ATTEMPT, _COUNT = range(5)
 
 _Floats = NDArray[np.float64]
 
@@ -54,14 +59,27 @@ class Samples:
 
     def __init__(self) -> None:
         self._data = array("d")
+        self._has_trends = False
 
-    def add(self, epoch_s: float, value: float, step: int | None, attempt: int) -> None:
-        """Add a sample. The line is broken where `attempt` changes."""
-        self._data.extend((epoch_s, value, math.nan if step is None else step, attempt))
+    def add(
+        self, epoch_s: float, value: float, step: int | None, attempt: int, count: int = 1
+    ) -> None:
+        """Add a sample, or `count` like it. The line is broken where `attempt` changes."""
+        self._data.extend((epoch_s, value, math.nan if step is None else step, attempt, count))
+
+    def add_trend(self, point: TrendPoint, offset_ns: int, attempt: int) -> None:
+        """Add what was kept of samples that have been dropped."""
+        self._has_trends = True
+        mono_ns, count, low, median, high = point
+        epoch_s = (mono_ns + offset_ns) / 1e9
+        counts = (1, count - 2, 1) if count > 1 else (0, 1, 0)
+        for (value, step), weight in zip((low, median, high), counts, strict=True):
+            if weight:
+                self.add(epoch_s, value, step, attempt, weight)
 
     def thinned(self, since_epoch_s: float, until_epoch_s: float) -> Series:
         """Return the samples of a period, merged where several fall on one place."""
-        samples = np.frombuffer(self._data).reshape(-1, 4)
+        samples = np.frombuffer(self._data).reshape(-1, _COUNT + 1)
         times = samples[:, _TIME]
         inside = (times >= since_epoch_s - _EDGE_SECONDS) & (times <= until_epoch_s + _EDGE_SECONDS)
         samples = samples[inside]
@@ -69,7 +87,11 @@ class Samples:
 
         def places(rows: _Floats) -> _Floats:
             if len(rows) <= 2 * _PLACES:
-                return np.arange(len(rows), dtype=np.float64)
+                is_own_point = np.ones(len(rows))
+                if self._has_trends:
+                    # The rows of a trend's point share a time, and stay together.
+                    is_own_point[1:] = np.diff(rows[:, _TIME]) != 0
+                return np.cumsum(is_own_point)
             length = (until_epoch_s - since_epoch_s) or 1
             return np.floor((rows[:, _TIME] - since_epoch_s) / length * _PLACES)
 
@@ -100,7 +122,9 @@ def _step(step: float) -> int | None:
 
 def _point(samples: _Floats) -> Point:
     order = np.argsort(samples[:, _VALUE])
-    low, median, high = samples[order[[0, len(order) // 2, -1]]].tolist()
+    counts = np.cumsum(samples[order, _COUNT])
+    middle = int(np.searchsorted(counts, counts[-1] // 2, side="right"))
+    low, median, high = samples[order[[0, middle, -1]]].tolist()
     is_high_farther = high[_VALUE] - median[_VALUE] >= median[_VALUE] - low[_VALUE]
     farthest = high if is_high_farther else low
     return Point(
@@ -108,9 +132,20 @@ def _point(samples: _Floats) -> Point:
         median=median[_VALUE],
         low=low[_VALUE],
         high=high[_VALUE],
-        samples=len(samples),
+        samples=int(counts[-1]),
         step=_step(farthest[_STEP]),
     )
+
+
+def _dropped_records(run: Run, process: Process) -> Iterator[DroppedRecords]:
+    for name, size in process.reader.files.items():
+        yield from dropped_in(read_frames(run.store, name, size))
+
+
+def _self_times_ns(process: Process, start: int, end: int) -> Iterator[int]:
+    """Yield the self times of those steps. Few may be wanted, so they are fetched in parts."""
+    for first in range(start, end, _STEPS_AT_ONCE):
+        yield from process.timeline.owns(first, min(end, first + _STEPS_AT_ONCE))
 
 
 def read_series(
@@ -131,8 +166,21 @@ def read_series(
             continue
         self_times_ns: Iterator[int] = iter(())
         number = to_come[-1][0]
+        trends = _dropped_records(run, process)
         for index, entry in enumerate(process.entries()):
             epoch_s = entry.time_ns / 1e9
+            if is_dropped(entry) and (gone := next(trends, None)):
+                # The stretch in which an attempt starts is never dropped.
+                while to_come and to_come[-1][1].start.time <= gone.totals.time:
+                    number = to_come.pop()[0]
+                offset_ns = process.timeline.header.offset_ns
+                for point in gone.step_trend:
+                    steps.add_trend(point, offset_ns, number)
+                for name, trend in gone.value_trends.items():
+                    for point in trend:
+                        values[name].add_trend(point, offset_ns, number)
+                end_index = run.leader_ledger.attempts[number].end.rows
+                self_times_ns = _self_times_ns(process, gone.next_step_index, end_index)
             if entry.event is Event.START_STEP:
                 while to_come:
                     next_number, attempt = to_come[-1]
