@@ -33,6 +33,24 @@ def floor(event: object, step: int) -> None:
     buf.append((event, time.time_ns(), step))
 
 
+def floor_seconds(calls: int) -> float:
+    """Returns the CPU time of that many calls of the floor, which tells the machine's speed now."""
+    started = time.thread_time()
+    for step in range(calls):
+        floor(None, step)
+    buf.clear()
+    return time.thread_time() - started
+
+
+def wait_until_idle(pause_seconds: float = 0.02) -> None:
+    """Sleeps until the other threads have used next to no CPU time during one pause."""
+    while True:
+        before = background_seconds()
+        time.sleep(pause_seconds)
+        if background_seconds() - before < pause_seconds / 100:
+            return
+
+
 def background_seconds() -> float:
     """The CPU time of all threads but this one."""
     return time.process_time() - time.thread_time()

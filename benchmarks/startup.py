@@ -10,6 +10,7 @@ from statistics import median
 from benchmarks import histories
 from benchmarks.harness import Row, python
 
+_ROUNDS = 21
 _TIMED = "import time\nstarted = time.perf_counter()\n{}\nprint(time.perf_counter() - started)"
 _OURS = "from recorders import measurement\nmeasurement.initialize(run='start')"
 _OTEL = "import opentelemetry.sdk.metrics, opentelemetry.sdk.trace"
@@ -29,20 +30,22 @@ print(first, time.perf_counter() - started)
 
 def run() -> Iterator[Row]:
     pairs = []
-    for _ in range(21):
+    for _ in range(_ROUNDS):
         pairs.append([float(python(_TIMED.format(source)).output) for source in (_OURS, _OTEL)])
         shutil.rmtree("runs/start")
     ours, otel = (median(column) * 1000 for column in zip(*pairs, strict=True))
+    # Neighbours in time share the machine's speed, so each pair is compared first.
+    ratio = median(one / other for one, other in pairs)
     yield Row(
         "importing `measurement` and `initialize()`, journal only",
-        f"{ours:.0f} ms, against {otel:.0f} ms to import the OTel SDK",
+        f"{ours:.0f} ms, against {otel:.0f} ms to import the OTel SDK ({ratio:.2f} times)",
         "no slower",
-        ours <= otel,
+        ratio <= 1,
     )
 
     histories.long_run(Path("resumed"), 1_000_000)
     history, trials = set(Path("resumed").iterdir()), []
-    for trial in range(11):
+    for trial in range(_ROUNDS):
         runs = (f"fresh-{trial}", "resumed")
         trials.append([float(x) for run in runs for x in python(_RESUME, run).output.split()])
         for path in set(Path("resumed").iterdir()) - history:
@@ -52,5 +55,5 @@ def run() -> Iterator[Row]:
         "`initialize()` to the first step, on a million steps of history",
         f"{resumed:.1f} ms, against {fresh:.1f} ms on none; history is in after {loaded:.0f} ms",
         "not delayed (within one 5 ms switch of the GIL)",
-        resumed <= fresh + 5,
+        median(trial[2] - trial[0] for trial in trials) <= 0.005,
     )
