@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -35,16 +35,17 @@ class SchedulerReply:
         return bool(_ask(self.topic, self.job, *self.times) == self.value)
 
 
-_replies: ContextVar[list[SchedulerReply] | None] = ContextVar("replies", default=None)
+#: By their own text, since each summary of a run asks the same again.
+_replies: ContextVar[dict[str, SchedulerReply] | None] = ContextVar("replies", default=None)
 
 
 @contextlib.contextmanager
-def collect_replies() -> Iterator[list[SchedulerReply]]:
-    """Yield a list that gains everything that the scheduler tells this thread."""
-    replies: list[SchedulerReply] = []
+def collect_replies() -> Iterator[Collection[SchedulerReply]]:
+    """Yield a collection that gains everything that the scheduler tells this thread."""
+    replies: dict[str, SchedulerReply] = {}
     token = _replies.set(replies)
     try:
-        yield replies
+        yield replies.values()
     finally:
         _replies.reset(token)
 
@@ -94,6 +95,5 @@ def _ask(topic: _Topic, job: Job, *times: float) -> Any:
         reply = SchedulerReply(
             topic=topic, job=replace(job, metadata={}), times=times, value=value, is_final=is_final
         )
-        if reply not in replies:
-            replies.append(reply)
+        replies[repr(reply)] = reply
     return value

@@ -6,7 +6,7 @@ import functools
 import os
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from recorders.config.schema import Config
@@ -33,6 +33,7 @@ class Conditions:
     running_hosts: tuple[str, ...]
     #: From this time on, a host that cannot see its processes takes them all for dead.
     silent_from: float
+    #: Where its processes on the reading host kept their rings.
     ring_dirs: tuple[str, ...]
     replies: tuple[SchedulerReply, ...]
 
@@ -53,11 +54,12 @@ class Conditions:
         return replace(self, replies=tuple(replies))
 
 
-def conditions_of(run: Run, replies: Sequence[SchedulerReply]) -> Conditions | None:
+def conditions_of(run: Run, replies: Iterable[SchedulerReply]) -> Conditions | None:
     """Return what the results of a run that has been read depend on, or None if it is not over."""
     timelines = [process.timeline for process in run.processes]
     headers = [timeline.header for timeline in timelines]
-    ring_dirs = tuple(sorted({header.ring_dir for header in headers} - {""}))
+    clock = host.clock()
+    ring_dirs = tuple(sorted({header.ring_dir for header in headers if header.clock == clock}))
     if any(timeline.now is not None for timeline in timelines) or has_rings(run.store, ring_dirs):
         return None
     heard = [
