@@ -124,7 +124,8 @@ def _window_side(run: Run, name: str, window: _Window) -> Side:
                 f"{content.period(run.summary())}."
             )
         name = f"{name}, {content.period(summary)}"
-    return Side(label=name, summary=summary, profile=step_profile(run.leader_ledger, *window))
+    profile = run.answer(lambda own: step_profile(own.leader_ledger, *window))
+    return Side(label=name, summary=summary, profile=profile)
 
 
 def _attempt_side(run: Run, name: str, number: int) -> Side:
