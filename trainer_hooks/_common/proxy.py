@@ -59,7 +59,8 @@ class Proxy:
 
     def __getattribute__(self, name: str) -> Any:
         if name in _WRAPPER_NAMES:
-            return getattr(_wrapper_of(self), name)
+            # `log` comes in every step, where a call of `_wrapper_of` would cost microseconds.
+            return getattr(object.__getattribute__(self, "_recorders_wrapper"), name)
         if name in _PROXY_NAMES or (name == "__class__" and not type(self)._recorders_has_class):
             return object.__getattribute__(self, name)
         return getattr(_wrapper_of(self)._iterable, name)
