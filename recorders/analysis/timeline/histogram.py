@@ -45,6 +45,9 @@ def merged(histograms: Iterable[Histogram]) -> Histogram:
 
 def merge_into(histogram: Histogram, more: Histogram) -> None:
     """Add the times of the second histogram to the first."""
+    if not histogram:
+        histogram.update(zip(more, map(list, more.values()), strict=True))
+        return
     for bound, bucket in more.items():
         _put(histogram, bound, *bucket)
 

@@ -139,7 +139,9 @@ def follow(
     """
     is_finite = math.isfinite(value)
     if is_finite:
-        value = track.finite = max(-_MAX_LOSS, min(value, _MAX_LOSS))
+        if abs(value) > _MAX_LOSS:
+            value = math.copysign(_MAX_LOSS, value)
+        track.finite = value
         if track.non_finite:
             track.longest_non_finite = max(track.longest_non_finite, track.non_finite.count)
             track.non_finite = None
@@ -229,11 +231,12 @@ def _finish_block(track: LossTrack, mono_ns: int) -> None:
     _follow_rise(track, level, mono_ns)
     track.block = []
     track.is_signed = track.is_signed or ordered[0] < 0
-    track.levels = [*track.levels, level][-_KEPT_BLOCKS:]
-    track.noises = [*track.noises, noise][-_KEPT_BLOCKS:]
+    track.levels.append(level)
+    track.noises.append(noise)
+    del track.levels[:-_KEPT_BLOCKS], track.noises[:-_KEPT_BLOCKS]
     if track.first_level is None:
         track.first_level = level
-    level = track.level
+    level = _median(track.levels)
     noise = _median(track.noises)
     if track.best_level is None or level < track.best_level:
         track.best_level = level
@@ -252,8 +255,11 @@ def _follow_rise(track: LossTrack, level: float, mono_ns: int) -> None:
     best = level if track.best_level is None else track.best_level
     is_near_best = level - best <= max(_BEST_SHARE * abs(best), _BEST_NOISES * track.best_noise)
     # A loss may also settle somewhat above its best, as it does on harder data.
-    has_settled = level < (1 + _JUMP_SHARE) * best and level <= min(track.levels, default=level)
-    if track.rise is None or is_near_best or has_settled:
+    if (
+        track.rise is None
+        or is_near_best
+        or (level < (1 + _JUMP_SHARE) * best and level <= min(track.levels, default=level))
+    ):
         track.rise = track.block_start
     else:
         track.rise.count += len(track.block)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import mul, sub, truediv
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ from recorders.analysis.timeline.state import MAX_STAGES, STEP, Totals
 _LEAST_SECONDS = 2.0
 _COST_SECONDS = 60.0
 _COST_SHARE = 0.005
+#: A cost is worked out from a smoothed series, which may lie somewhat above the samples.
+_SMOOTHING_MARGIN = 2
 #: One that is not large must also last this long, since a busy host wavers for seconds at a time.
 _LASTING_SECONDS = 30.0
 #: Means also see a slowdown of every few steps. They count if they find this many times the cost.
@@ -167,9 +170,12 @@ def _measure(attempt: AttemptLedger, pace: Pace, statistic: Statistic) -> Iterat
     series = series_of(pace, statistic)
     if series is None:
         return
-    levels = [math.log(ns / work) for ns, work in zip(series.cycle_ns, series.work, strict=True)]
     every_seconds = (pace.edges[-1] - pace.edges[0]) * median(series.cycle_ns) / 1e9
     least_seconds = max(_LEAST_SECONDS, min(_COST_SECONDS, _COST_SHARE * every_seconds))
+    paces = list(map(truediv, series.cycle_ns, series.work))
+    if _most_lost_seconds(series, min(paces)) < least_seconds:
+        return
+    levels = list(map(math.log, paces))
     for stretch in stretches_at_same_work(levels, pace.edges, series.cycle_ns, series.amounts):
         if statistic == "mean" and median(stretch.excesses) < _MEAN_EXCESS:
             continue
@@ -181,6 +187,15 @@ def _measure(attempt: AttemptLedger, pace: Pace, statistic: Statistic) -> Iterat
         is_sure = series.is_work_dense or step_growth >= fmean(stretch.excesses) / 2
         if has_lasted and is_sure and slowdown.seconds >= least_seconds:
             yield slowdown
+
+
+def _most_lost_seconds(series: Series, best_pace: float) -> float:
+    """Return more than any slowdown in the series can cost. It spares most of the search."""
+    edges = series.pace.edges
+    steps = list(map(sub, edges[1:], edges))
+    spent_ns = sum(map(mul, steps, series.cycle_ns))
+    needed_ns = sum(map(mul, steps, series.work)) * best_pace
+    return float(_SMOOTHING_MARGIN * (spent_ns - needed_ns) / 1e9)
 
 
 def series_of(pace: Pace, statistic: Statistic) -> Series | None:
@@ -210,6 +225,8 @@ def series_of(pace: Pace, statistic: Statistic) -> Series | None:
 
 def _filled(column: Sequence[float]) -> list[float]:
     """Return the column with the last known figure in each gap, or [] if none is known."""
+    if column and min(column) > 0 and math.isfinite(sum(column)):
+        return list(column)
     known = next((value for value in column if 0 < value < math.inf), None)
     if known is None:
         return []
