@@ -18,9 +18,9 @@ from recorders.events import Event
 from recorders.journal import format, host
 from recorders.journal.writer import FrameWriter
 
-_BATCH_RECORDS = 16384
+_BATCH_RECORDS = 32768
 #: In a burst the ring is emptied ahead of the timeline, into at most this many batches: 12 MB.
-_BURST_BATCHES = 32
+_BURST_BATCHES = 16
 #: How long a slot that was claimed and never written may hold up the later ones.
 _UNWRITTEN_SLOT_SECONDS = 2.0
 _TENSOR_WAIT_SECONDS = 0.2

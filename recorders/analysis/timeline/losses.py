@@ -177,19 +177,21 @@ def follow_many(
     are_ordinary = sum(map(abs, values)) < _MAX_LOSS
     done = 0
     while done < len(values):
-        follow(track, values[done], times_ns[done], steps[done], saved_steps)
-        done += 1
-        if not are_ordinary or not track.block or track.jump:
-            continue
         room = (_BLOCK_VALUES if track.levels else _FIRST_BLOCK_VALUES) - len(track.block)
         rest = values[done : done + room]
-        if rest and (track.limit is None or max(rest) <= track.limit):
-            done += len(rest)
-            track.block += rest
-            track.finite = rest[-1]
-            track.step = steps[done - 1]
-            if len(rest) == room:
-                _finish_block(track, times_ns[done - 1])
+        is_on_course = are_ordinary and rest and not (track.jump or track.non_finite)
+        if not is_on_course or (track.limit is not None and max(rest) > track.limit):
+            follow(track, values[done], times_ns[done], steps[done], saved_steps)
+            done += 1
+            continue
+        if not track.block:
+            track.block_start = _departure(track, times_ns[done], steps[done], saved_steps)
+        done += len(rest)
+        track.block += rest
+        track.finite = rest[-1]
+        track.step = steps[done - 1]
+        if len(rest) == room:
+            _finish_block(track, times_ns[done - 1])
 
 
 def name_step(track: LossTrack, mono_ns: int, step: int) -> None:
@@ -230,7 +232,8 @@ def _finish_block(track: LossTrack, mono_ns: int) -> None:
     noise = changes[len(changes) * 3 // 4] / 1.63
     _follow_rise(track, level, mono_ns)
     track.block = []
-    track.is_signed = track.is_signed or ordered[0] < 0
+    if ordered[0] < 0:
+        track.is_signed = True
     track.levels.append(level)
     track.noises.append(noise)
     del track.levels[:-_KEPT_BLOCKS], track.noises[:-_KEPT_BLOCKS]

@@ -13,6 +13,7 @@ from array import array
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from operator import add
 from typing import Literal, NamedTuple
 
 from recorders.analysis.timeline.rollup import AMOUNT, SECTION, Part
@@ -185,7 +186,7 @@ class PaceSampler:
         for name, own in pieces.items():
             column = _by_step(own, start)
             if not name.startswith((SECTION, AMOUNT)):
-                cycle_ns = [total + more for total, more in zip(cycle_ns, column, strict=True)]
+                cycle_ns = list(map(add, cycle_ns, column))
             columns[name] = [value for value in column if value] if _is_occasional(name) else column
         columns[CYCLE] = cycle_ns
         sample = Sample(array("f"), array("f"))
@@ -229,9 +230,10 @@ def _by_step(pieces: _Pieces, start: int) -> list[float]:
         first = start - base
         if rows[0] >= first + SAMPLE_STEPS:
             break
-        for entry in range(bisect_left(rows, first), bisect_left(rows, first + SAMPLE_STEPS)):
-            if 0 <= rows[entry] - first < SAMPLE_STEPS:
-                column[rows[entry] - first] += values[entry]
+        entries = slice(bisect_left(rows, first), bisect_left(rows, first + SAMPLE_STEPS))
+        for row, value in zip(rows[entries], values[entries], strict=False):
+            if 0 <= row - first < SAMPLE_STEPS:
+                column[row - first] += value
     return column
 
 

@@ -81,7 +81,8 @@ class Columns:
         self._period = series.period
         self._data = records[series.start * RECORD.size : (series.end + 1) * RECORD.size]
         self._words = memoryview(self._data).cast("q")
-        self._times: list[int] = []
+        #: By place.
+        self._times: list[list[int]] = []
         #: When the step after the series starts.
         self.end_ns = self._words[-_WORDS]
 
@@ -102,16 +103,20 @@ class Columns:
         steps = self._words[1 :: _WORDS * self._period].tolist()
         if steps != list(range(first_step, first_step + len(steps))):
             return False
-        times = self._times = self._words[::_WORDS].tolist()
+        times = self._words[::_WORDS].tolist()
         if times[0] != first_ns or times != sorted(times):
             return False
+        length = self.cycles * self._period
+        self._times = [
+            times[place : place + length : self._period] for place in range(self._period + 1)
+        ]
         if times[-1] - times[0] <= longest_ns:
             return True
         return bool(max(map(sub, self.times(self._period), self.times(0))) <= longest_ns)
 
     def times(self, place: int) -> list[int]:
         """Return each cycle's time at a place. The place after the last is the next step's."""
-        return self._times[place : place + self.cycles * self._period : self._period]
+        return self._times[place]
 
     def last_record(self, place: int) -> tuple[int, int]:
         """Return the time and the argument at a place in the last cycle."""
