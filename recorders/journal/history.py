@@ -23,7 +23,7 @@ _HEAD_BYTES = (4 << 10, 256 << 10)
 _END_BYTES = (24 << 10, 128 << 10, 512 << 10, 2 << 20, 8 << 20, 32 << 20)
 #: A search for a rollup ends within this many bytes of it, and it is the size of the first read.
 _NEAR_BYTES = 128 << 10
-_MAX_READ_BYTES = 4 << 20
+_MAX_READ_BYTES = 1 << 20
 _GUESSES = 4
 
 

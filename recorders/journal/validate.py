@@ -83,7 +83,8 @@ def rollup(found: Rollup) -> Rollup:
     _require(len(found.jumps) % 2 == 0 and min(found.owns, default=0) >= 0, "steps")
     for note in found.notes:
         _require(matches(note, Note) and note.event in Event.__members__, "note")
-        _require(details(note.details) == note.details, "note")
+        typed = note.details.keys() & _DETAILS.keys()
+        _require(len(details({key: note.details[key] for key in typed})) == len(typed), "note")
     return found
 
 

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recorders._encoding import RECORD, Batch
 from recorders.analysis.timeline import histogram, recurring, stall_archive, stall_rule
@@ -33,7 +33,9 @@ from recorders.analysis.timeline.state import (
 from recorders.analysis.timeline.step_columns import StepColumns
 from recorders.events import Event
 from recorders.job.model import Job
-from recorders.summary import StepTimes
+
+if TYPE_CHECKING:
+    from recorders.summary import StepTimes
 
 #: A rollup is due after this many records or this long. The first bounds what a reader replays.
 #: The second bounds the error of a window whose edge must be interpolated.
