@@ -24,7 +24,7 @@ from recorders.journal.stores import open_store, uploader
 from recorders.journal.stores.local import Directory
 from tests.backends.servers import read_tensorboard
 from tests.backends.updates import Feeder, entry
-from tests.support import cli, eventually, python, report
+from tests.support import cli, compacted_runs, eventually, python, report
 
 pytestmark = pytest.mark.slow
 
@@ -280,3 +280,33 @@ def test_tensorboard_reads_the_event_files_that_went_to_a_bucket(store, monkeypa
         Path("copy", name).write_bytes(bucket.read(name, 0, size))
     assert 1 < len(bucket.files()) < 6
     assert [step for step, _ in read_tensorboard("copy")["goodput_ratio"]] == [1, 2, 3, 4, 5, 6]
+
+
+def test_compaction_in_a_store_survives_sigkill_at_any_step_and_a_late_upload(store):
+    script = compacted_runs.attempt(range(300), is_killed=True)
+    name, data = compacted_runs.journal(script)
+    source = compacted_runs.write("source", script, segments=2)
+    copies = compacted_runs.killed_at_each_step(source, store.dir)
+    # The data file, the stub, and the deletion of each segment.
+    assert len(copies) == 4
+    for copy in copies:
+        reader = open_store(copy)
+        assert reader.files() == {name: len(data)}
+        compacted_runs.compact(copy)
+        assert reader.read(name, 0, len(data)) == data
+        sizes = compacted_runs.stored(copy)
+        assert len(sizes) == 2 and sum(sizes.values()) < len(data) / 5
+    assert (
+        compacted_runs.summary(copy)["nanoseconds"] == compacted_runs.summary(source)["nanoseconds"]
+    )
+    reader.create(f"{name}.9-{len(data) + 4}.seg", data[9:] + b"late")
+    assert compacted_runs.contents(copy) == {name: data + b"late"}
+
+
+def test_old_events_are_dropped_from_a_directory_of_runs_in_a_store(store):
+    run_dir = f"{store.dir}/job"
+    compacted_runs.write(run_dir, compacted_runs.attempt(range(700)), segments=2)
+    expected = compacted_runs.summary(run_dir)
+    assert compacted_runs.compact(store.dir, "--drop-before", 2 * 10**9)["dropped_events"]
+    assert compacted_runs.summary(run_dir) == expected
+    assert len(compacted_runs.stored(run_dir)) == 2
