@@ -296,9 +296,7 @@ def test_compaction_in_a_store_survives_sigkill_at_any_step_and_a_late_upload(st
         assert reader.read(name, 0, len(data)) == data
         sizes = compacted_runs.stored(copy)
         assert len(sizes) == 2 and sum(sizes.values()) < len(data) / 5
-    assert (
-        compacted_runs.summary(copy)["nanoseconds"] == compacted_runs.summary(source)["nanoseconds"]
-    )
+    assert compacted_runs.summary(copy)["seconds"] == compacted_runs.summary(source)["seconds"]
     reader.create(f"{name}.9-{len(data) + 4}.seg", data[9:] + b"late")
     assert compacted_runs.contents(copy) == {name: data + b"late"}
 

@@ -28,7 +28,8 @@ SUFFIX = ".compact"
 STUB_BYTES = 96
 _FRAME_FRONT_BYTES = 16
 _NAME = re.compile(r"(.+\.journal)\.(\d{1,9})-(\d{1,15})-(\d{1,15})\.compact", re.ASCII)
-#: The count of chunks, and the CRC-32 of their entries.
+#: The CRC-32 of the entries, and their count. The count ends the file, so that its last byte is
+#: never a carriage return, which a server may take for part of a multipart upload's boundary.
 _INDEX = struct.Struct("<II")
 #: A chunk's original length, its stored length, and the CRC-32 of the original.
 _ENTRY = struct.Struct("<III")
@@ -96,7 +97,7 @@ def encode_data(read: Read, size: int) -> bytes:
             raise ValueError("a chunk does not decode to its original")
         entries += _ENTRY.pack(len(original), len(stored), zlib.crc32(original))
         chunks.append(stored)
-    front = _INDEX.pack(len(chunks), zlib.crc32(entries))
+    front = _INDEX.pack(zlib.crc32(entries), len(chunks))
     # The index is there twice, so that damage to it costs nothing.
     return b"".join([front, entries, *chunks, entries, front])
 
@@ -213,7 +214,7 @@ def _read_index(read: Read, stored_bytes: int) -> bytes:
         front = first_bytes if is_front else read(back, _INDEX.size)
         if len(front) < _INDEX.size:
             break
-        count, checksum = _INDEX.unpack_from(front)
+        checksum, count = _INDEX.unpack_from(front)
         length = count * _ENTRY.size
         if 0 < length < back:
             start = _INDEX.size if is_front else back - length

@@ -96,7 +96,7 @@ def test_any_range_of_a_journal_can_be_read(monkeypatch):
     data = journal(attempt(range(900)))[1]
     stored = encoded(data)
     file = data_file(stored, len(data), len(stored))
-    assert file.is_intact() and len(stored) < len(data) / 5
+    assert file.is_intact() and len(stored) < len(data) / 5 and stored.endswith(b"\0")
     rng = random.Random(0)
     for offset in (0, len(data) - 1, len(data), *rng.sample(range(len(data)), 8)):
         size = rng.randrange(1, 100_000)
