@@ -155,6 +155,24 @@ def test_nothing_is_replaced_by_data_that_was_stored_wrongly(monkeypatch):
     assert stored(RUN) == {NAME: len(DATA)}
 
 
+def test_without_the_right_to_delete_no_copies_pile_up(monkeypatch):
+    def refuse(*_):
+        raise PermissionError("forbidden")
+
+    write(RUN, SCRIPT, segments=3)
+    monkeypatch.setattr(Directory, "delete", refuse)
+    for _ in range(2):
+        assert "forbidden" in compact(RUN, status=1)["errors"][0]
+        assert len(stored(RUN)) == 3 + 2 and contents(RUN) == {NAME: DATA}
+
+
+def test_a_read_past_the_end_does_not_list_the_run_again(monkeypatch):
+    store = open_store(write(RUN, SCRIPT))
+    store.files()
+    monkeypatch.delattr(Directory, "files")
+    assert store.read(NAME, 0, 10**7) == DATA
+
+
 def test_a_run_that_was_copied_without_its_data_files_is_refused():
     compact(write(RUN, SCRIPT))
     next(Path(RUN).glob("*.compact")).unlink()

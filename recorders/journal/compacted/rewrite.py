@@ -89,6 +89,10 @@ class StoredJournal:
         if not self.size or (self.is_compact and not edit):
             return self.stored_bytes
         self._check_sources()
+        if (name := self._whole_data_name()) and not edit:
+            if not dry_run:
+                self._delete_redundant(name)
+            return self.files[str(name)] + STUB_BYTES
         try:
             data = encode_data(edit(self.read) if edit else self.read, self.size)
         except ValueError as error:
@@ -101,6 +105,12 @@ class StoredJournal:
         if not dry_run:
             self._install(data)
         return stored_bytes
+
+    def _whole_data_name(self) -> DataName | None:
+        """Return the data file that holds everything, if all that is left is to delete others."""
+        if not self._compacted or self._compacted.later or self.files.get(self.name) != STUB_BYTES:
+            return None
+        return self._compacted.data if self._compacted.data == max(self._data_names) else None
 
     def _check_sources(self) -> None:
         """Raise OSError if a stored byte would not reach the new file, or may still be missing."""
@@ -132,8 +142,11 @@ class StoredJournal:
             self._stored.delete(str(name))
             raise OSError(f"{name} did not read back as it was written")
         self._install_stub(local)
-        redundant = [str(earlier) for earlier in self._data_names]
-        redundant += [item.name_in(self.name) for item in self._segments if item.end <= self.size]
+        self._delete_redundant(name)
+
+    def _delete_redundant(self, name: DataName) -> None:
+        redundant = [str(earlier) for earlier in self._data_names if earlier < name]
+        redundant += [item.name_in(self.name) for item in self._segments if item.end <= name.end]
         for file in redundant:
             with contextlib.suppress(FileNotFoundError):
                 self._stored.delete(file)

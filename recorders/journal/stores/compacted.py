@@ -66,6 +66,7 @@ class CompactedStore:
         self.compacted: dict[str, Compacted] = {}
         self._data_files: dict[DataName, DataFile] = {}
         self._prefix = ""
+        self._listed_sizes: dict[str, int] = {}
 
     @property
     def location(self) -> str:
@@ -125,6 +126,7 @@ class CompactedStore:
             compacted = Compacted(data, _continuation(data.end, [*appended, *uploaded]))
             self.compacted[journal] = compacted
             sizes[journal] = compacted.size
+        self._listed_sizes.update(sizes)
         return sizes
 
     def _appended(self, data: DataName, stub_size: int) -> list[_Extent] | None:
@@ -143,7 +145,8 @@ class CompactedStore:
             return self._segmented.read(name, offset, size)
         with contextlib.suppress(FileNotFoundError):
             data = self._read_journal(name, offset, size)
-            if len(data) == size and decode_stub(data) is None:
+            end = min(offset + size, self._listed_sizes.get(name, offset + size))
+            if offset + len(data) >= end and decode_stub(data) is None:
                 return data
         # It may have been compacted since it was listed.
         self.files(self._prefix if name.startswith(self._prefix) else "")
