@@ -21,7 +21,7 @@ from recorders.config.schema import Config
 from recorders.journal import file_names, format
 
 RUNS = 200
-RANKS = 8
+RANKS = 4
 #: The runs' ages are spread over one period of rollups, since a reader holds what follows the last.
 YOUNGEST_SECONDS = 600
 AGE_SPREAD_SECONDS = 300

@@ -151,7 +151,7 @@ def watch_directory(
     with contextlib.ExitStack() as stack:
         stack.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
-        forwarder = ManyRunsForwarder(outputs.recorders, outputs.config, store.location)
+        forwarder = ManyRunsForwarder(outputs.recorders, outputs.config, store.location, once=once)
         stack.callback(forwarder.close)
         listeners: list[Listener] = [forwarder]
         if outputs.pages:

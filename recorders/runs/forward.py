@@ -15,8 +15,9 @@ from recorders.config.schema import Config
 from recorders.events import Entry
 from recorders.job.model import Job
 from recorders.journal import format
+from recorders.journal.history import batches_in
 from recorders.journal.processes import Process
-from recorders.journal.reader import Scanner, batches_in
+from recorders.journal.reader import Scanner
 from recorders.journal.stores.base import Store
 from recorders.runs.run import Run
 from recorders.summary import Summary

@@ -31,7 +31,7 @@ def feeding(recorder_type, **spec):
     keys = {"recorder_type": recorder_type, "recorder_spec": spec, "shutdown_seconds": 60}
     config = load_config(None, keys, {})
     store = open_store("runs")
-    forwarder = ManyRunsForwarder(create_recorders(config), config, store.location)
+    forwarder = ManyRunsForwarder(create_recorders(config), config, store.location, once=True)
     watcher = Watcher(store, [forwarder], interval_seconds=60, keep_seconds=86400)
     try:
         eventually(lambda: watcher.advance(repeat=False) or watcher.has_seen_all)
@@ -128,14 +128,13 @@ def test_a_storm_across_runs_is_digested_and_posted_once(inbox):
     recent_runs.crashed("runs/old", ago=7200)
     for _ in range(2):
         feed("webhook", url=inbox.url)
-    singles, digests = posts(inbox)[:5], posts(inbox)[5:]
-    assert [post["count"] for post in singles] == [1] * 5 and 1 <= len(digests) <= 2
+    assert [post["count"] for post in posts(inbox)] == [1, 1, 1, 1, 1, 7]
     told = [item for post in posts(inbox) for item in post.get("findings", [post])]
     assert sorted(item["run"] for item in told) == sorted(names)
     assert all(item["run"] == f"{item['metadata']['team']}/job" for item in told)
-    largest = max(digests, key=lambda post: post["count"])
-    assert largest["text"].startswith(f"{largest['count']} runs: ")
-    assert f"- {largest['runs'][0]}: " in largest["text"]
+    digest = posts(inbox)[-1]
+    assert digest["text"].startswith("7 runs: 7 more findings (crash: 7)")
+    assert f"- {digest['runs'][0]}: " in digest["text"]
 
 
 def test_a_webhook_that_hangs_holds_up_no_other_recorder():

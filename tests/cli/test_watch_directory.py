@@ -6,13 +6,16 @@ import os
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from recorders.journal.stores import open_store
 from recorders.report.html.live_pages import page_name
 from recorders.runs.run import Run
 from tests.cli.test_watch import JOB, RECORDER, shown, started
+from tests.journal.test_object_storage import server, store  # noqa: F401
 from tests.support import cli, eventually, recent_runs
 
 pytestmark = pytest.mark.slow
@@ -130,3 +133,13 @@ def test_one_run_gets_pages_and_the_command_too():
     assert [call["rank"] for call in lines_of("calls")] == [3]
     (link,) = re.findall('<a href="(.*?)"', Path("site/index.html").read_text())
     assert "CUDA out of memory" in Path("site", link).read_text()
+
+
+def test_the_runs_in_a_bucket_are_found_with_the_times_of_their_files(store):  # noqa: F811
+    recent_runs.completed(f"{store.dir}/vision/base")
+    recent_runs.crashed(f"{store.dir}/speech/base")
+    times = open_store(f"{store.dir}/vision/base").modified_times()
+    assert list(times.values()) == pytest.approx([time.time()] * 2, abs=86400)
+    runs = json.loads(cli("watch", store.dir, "--once", "--json").stdout)["runs"]
+    outcomes = {run["run"]: run["outcome"] for run in runs}
+    assert outcomes == {"vision/base": "completed", "speech/base": "failed"}

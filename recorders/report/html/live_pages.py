@@ -55,6 +55,7 @@ class _Page:
     drawn: RunStatus | None = None
     is_drawing: bool = False
     exists: bool = False
+    is_deleted: bool = False
     #: On `time.monotonic()`: when it may be drawn again for news, and for newer numbers.
     news_due: float = 0.0
     regular_due: float = 0.0
@@ -113,6 +114,7 @@ class LivePages:
         """Take a run off the index. Its page stays, for old links, unless the run was deleted."""
         page = self._pages.pop(location, None)
         if page and is_deleted:
+            page.is_deleted = True
             self._deleted.append(page_name(page.status.name))
         self._is_index_stale = True
 
@@ -182,15 +184,19 @@ class LivePages:
         if is_written and not page.exists:
             page.exists = True
             self._is_index_stale = True
+        if page.is_deleted:  # The run went while its page was being drawn.
+            self._deleted.append(page_name(status.name))
+            self._is_index_stale = True
         page.is_drawing = False
 
     def _write_page(self, status: RunStatus) -> None:
-        run = Run(status.location).refresh()
-        summary = replace(run.summary(), run=status.name)
-        profile = step_profile(run.leader_ledger, None, None)
-        text = run_page.render(run, summary, profile=profile, plotly_url=_PLOTLY)
-        if status.location in self._pages:
-            self._write(page_name(status.name), text)
+        def draw(run: Run) -> str:
+            summary = replace(run.summary(), run=status.name)
+            profile = step_profile(run.leader_ledger, None, None)
+            return run_page.render(run, summary, profile=profile, plotly_url=_PLOTLY)
+
+        text = Run(status.location).refresh().answer(draw)
+        self._write(page_name(status.name), text)
 
     def _refresh_index(self) -> None:
         self._is_index_stale = False
@@ -220,7 +226,7 @@ class LivePages:
         tally = watch_runs_view.tally(statuses, old_runs)
         text = render_template("watch.html", now=time.time(), tally=tally, rows=rows, errors=errors)
         self._write(INDEX, text)
-        linked = {row["page"] for row in rows}
+        linked = {page_name(page.status.name) for page in self._pages.copy().values()}
         while self._deleted:
             name = self._deleted.pop()
             if name not in linked:

@@ -59,12 +59,15 @@ class _Feed:
 class _RecorderThread(BackgroundThread):
     """Calls the recorders of one kind. A run that waits gets only its newest summary."""
 
-    def __init__(self, name: str, first: Recorder, config: Config, directory: str) -> None:
+    def __init__(
+        self, name: str, first: Recorder, config: Config, directory: str, *, once: bool
+    ) -> None:
         super().__init__(name)
         self.recorder_name = name
         self._first = first
         self._config = config
         self._directory = directory
+        self._once = once
         self._export_failures = ThrottledLog(f"The recorder {name}")
         self._flush_failures = ThrottledLog(f"The recorder {name}")
         self._changed = threading.Condition()
@@ -187,7 +190,8 @@ class _RecorderThread(BackgroundThread):
             self._count(feed.counts, "export_errors")
 
     def _flush(self, deadline: float | None) -> None:
-        if isinstance(self._first, ManyRunsRecorder):
+        is_wanted = deadline is not None or not self._once
+        if is_wanted and isinstance(self._first, ManyRunsRecorder):
             update = Update(
                 entries=(),
                 summary=Summary(""),
@@ -231,13 +235,16 @@ class ManyRunsForwarder:
         recorders: One of each kind by name, as the config made them.
         config: Selects the recorders, and sets their intervals.
         directory: The location of the watched directory.
+        once: Send what runs share only at the end, so that no file or gateway has just some runs.
     """
 
-    def __init__(self, recorders: Mapping[str, Recorder], config: Config, directory: str) -> None:
+    def __init__(
+        self, recorders: Mapping[str, Recorder], config: Config, directory: str, *, once: bool
+    ) -> None:
         self._shutdown_seconds = config.shutdown_seconds
         self._counts: dict[str, Counter[str]] = {}
         self._threads = [
-            _RecorderThread(name, recorder, config, directory)
+            _RecorderThread(name, recorder, config, directory, once=once)
             for name, recorder in recorders.items()
         ]
         for thread in self._threads:

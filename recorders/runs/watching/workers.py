@@ -11,13 +11,14 @@ from collections.abc import Callable
 from recorders._threads import BackgroundThread
 
 #: A task that has run for this long no longer keeps the next ones waiting.
-_OVERDUE_SECONDS = 0.25
+_OVERDUE_SECONDS = 1.0
 #: Threads beyond this many are added only while the others wait, as on a stalled mount. More
 #: threads that compute would only take more memory.
 _MAX_COMPUTING_THREADS = 4
 _MAX_THREADS = 256
-#: Below this share of a core, the threads count as waiting.
-_IDLE_SHARE = 0.2
+_RECHECK_SECONDS = 3.0
+#: Below this share of a core, the threads count as waiting. A busy machine still gives more.
+_IDLE_SHARE = 0.03
 
 
 class Workers:
@@ -33,9 +34,11 @@ class Workers:
         self._at_once = at_once
         self._tasks: queue.PriorityQueue[tuple[int, int, Callable[[], object]]]
         self._tasks = queue.PriorityQueue()
+        self._lock = threading.Lock()
         self._serials = itertools.count()
         #: By thread, the `time.monotonic()` at which it took its present task.
         self._began: dict[threading.Thread, float] = {}
+        #: The wall and CPU clocks since which the threads' use of the CPU is judged.
         self._last_clocks = (time.monotonic(), time.process_time())
 
     @property
@@ -54,18 +57,20 @@ class Workers:
 
     def start_threads(self) -> None:
         """Starts the threads that the queue needs now. Call it several times a second."""
-        then, cpu_then = self._last_clocks
-        self._last_clocks = now, cpu_now = time.monotonic(), time.process_time()
-        is_computing = cpu_now - cpu_then > _IDLE_SHARE * (now - then)
-        limit = self._at_once + _MAX_COMPUTING_THREADS if is_computing else _MAX_THREADS
-        # Where many tasks hang, as on one mount, doubling gets past them in a few steps.
-        at_once = self._at_once if is_computing else max(self._at_once, len(self._began))
-        prompt_threads = self._prompt_threads()
-        if prompt_threads >= self._at_once:
+        wanted = self._at_once - self._prompt_threads()
+        if wanted <= 0:
             return
-        for _ in range(min(at_once - prompt_threads, self._tasks.qsize())):
-            if len(self._began) >= limit:
-                return
+        then, cpu_then = self._last_clocks
+        now = time.monotonic()
+        limit = self._at_once + _MAX_COMPUTING_THREADS
+        is_stuck = now - then >= _OVERDUE_SECONDS
+        if is_stuck and time.process_time() - cpu_then < _IDLE_SHARE * (now - then):
+            # Where many tasks hang, as on one mount, doubling gets past them in a few steps.
+            wanted = max(wanted, len(self._began))
+            limit = _MAX_THREADS
+        elif len(self._began) >= limit and now - then >= _RECHECK_SECONDS:
+            self._last_clocks = (now, time.process_time())
+        for _ in range(min(wanted, self._tasks.qsize(), limit - len(self._began))):
             thread = BackgroundThread(self._name, self._work)
             self._began[thread] = now
             if not thread.try_start():
@@ -91,6 +96,13 @@ class Workers:
         try:
             while task := self._take():
                 self._began[thread] = time.monotonic()
+                self._last_clocks = (time.monotonic(), time.process_time())
                 task()
+                # Threads that were added for a hold-up end with it, since they fight for the GIL.
+                with self._lock:
+                    self._began[thread] = time.monotonic()
+                    if self._prompt_threads() > self._at_once:
+                        del self._began[thread]
+                        return
         finally:
-            del self._began[thread]
+            self._began.pop(thread, None)

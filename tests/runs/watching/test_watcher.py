@@ -14,7 +14,7 @@ from recorders._encoding import encode
 from recorders.journal import format
 from recorders.journal.stores import open_store
 from recorders.runs.run import Run
-from recorders.runs.watching import place, watcher
+from recorders.runs.watching import place, watcher, workers
 from recorders.runs.watching.budget import Budget
 from recorders.runs.watching.watcher import Watcher
 from tests.support import eventually, recent_runs
@@ -193,6 +193,23 @@ def test_runs_that_do_not_answer_hold_up_no_other(monkeypatch):
     finally:
         answer.set()
     watching.until(lambda: len(watching.outcomes) == 4 and not watching.watcher.errors)
+
+
+def test_threads_that_were_added_for_a_hold_up_end_with_it(monkeypatch):
+    monkeypatch.setattr(workers, "_OVERDUE_SECONDS", 0.01)
+    pool = workers.Workers("test")
+    gate = threading.Event()
+    began = []
+    for _ in range(4):
+        pool.submit(lambda: began.append(None) or gate.wait(120))
+    eventually(lambda: pool.start_threads() or len(began) == 4)
+    monkeypatch.setattr(workers, "_OVERDUE_SECONDS", 120)
+    threads = []
+    for _ in range(20):
+        pool.submit(lambda: threads.append(threading.current_thread()))
+    gate.set()
+    eventually(lambda: pool.start_threads() or pool.is_idle)
+    assert len(threads) == 20 and len(set(threads)) == 1
 
 
 def test_a_folder_with_no_run_below_it_holds_no_runs():
