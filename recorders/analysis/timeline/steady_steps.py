@@ -21,8 +21,9 @@ from recorders.analysis.timeline.state import OTHER, SpanStats
 from recorders.events import Event
 
 _Item = TypeVar("_Item")
-#: A shorter series is read faster one record at a time.
-FEWEST_CYCLES = 8
+#: A smaller batch, which finds the caches cold, or a shorter series is read faster by the handlers.
+_FEWEST_RECORDS = 160
+_FEWEST_CYCLES = 8
 _MOST_CYCLES = 512
 #: With no more records than this in a cycle, spans never nest too deep for the tracker.
 _MOST_RECORDS = 100
@@ -35,7 +36,7 @@ _EVENTS = {event.value: event for event in Event}
 _START = re.escape(bytes([Event.START_STEP.value]))
 _SERIES = re.compile(
     rb"(%b[^%b]{0,%d})(?=%b)\1{%d,%d}(?=%b)"
-    % (_START, _START, _MOST_RECORDS - 1, _START, FEWEST_CYCLES - 1, _MOST_CYCLES - 1, _START)
+    % (_START, _START, _MOST_RECORDS - 1, _START, _FEWEST_CYCLES - 1, _MOST_CYCLES - 1, _START)
 )
 
 
@@ -59,13 +60,13 @@ class Series(NamedTuple):
         return [
             Series(self.start + done * self.period, self.period, cycles)
             for done in range(0, self.cycles, _PIECE_CYCLES)
-            if (cycles := min(_PIECE_CYCLES, self.cycles - done)) >= FEWEST_CYCLES
+            if (cycles := min(_PIECE_CYCLES, self.cycles - done)) >= _FEWEST_CYCLES
         ]
 
 
 def find_series(records: bytes) -> list[Series]:
     """Return the series among the records, in order."""
-    if len(records) <= FEWEST_CYCLES * RECORD.size:
+    if len(records) < _FEWEST_RECORDS * RECORD.size:
         return []
     return [
         Series(found.start(), len(found[1]), len(found[0]) // len(found[1]))
