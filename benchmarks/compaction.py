@@ -29,14 +29,23 @@ SHAPES = {
     "slow steps among heartbeats": (0.1, 0.01, ("sections", "floats")),
 }
 _COMMAND = "import recorders.__main__"
-_SUMMARIZE = (
-    "import sys, time, recorders.runs.run as run, recorders.journal.processes as processes\n"
-    # As in a run of many more ranks, which is read from its digests.
-    "processes.LARGE_RUN_BYTES = 0\n"
-    "started = time.process_time()\n"
-    "for _ in range(2): run.Run(sys.argv[1]).refresh().summary()\n"
-    "print((time.process_time() - started) / 2)"
-)
+
+
+def summary_seconds(run_dir: str, as_large_run: bool) -> float:
+    """Return the CPU time of a summary. A large run is read from its journals' ends."""
+    from recorders.analysis.diagnosis.stragglers import screening
+    from recorders.journal import processes
+    from recorders.runs.run import Run
+
+    if as_large_run:
+        processes.LARGE_RUN_BYTES = 0
+        screening.LARGE_STEPS = 0
+    seconds = []
+    for _ in range(2):
+        started = time.process_time()
+        assert Run(run_dir).refresh().summary().findings
+        seconds.append(time.process_time() - started)
+    return min(seconds)
 
 
 def _single(value: float) -> float:
@@ -121,11 +130,12 @@ def run() -> Iterator[Row]:
 def _wide_run(run_dir: Path) -> Iterator[Row]:
     histories.wide_run(run_dir, RANKS, STEPS, shared.SLOW_RANK)
     size = _stored_bytes(run_dir)
-    before_ms = float(python(_SUMMARIZE, run_dir).output) * 1000 / RANKS
+    before = [isolated(summary_seconds, str(run_dir), is_large) for is_large in (True, False)]
     seconds = python(_COMMAND, "compact", run_dir).seconds
-    after_ms = float(python(_SUMMARIZE, run_dir).output) * 1000 / RANKS
+    after = [isolated(summary_seconds, str(run_dir), is_large) for is_large in (True, False)]
     yield Row(f"`compact` on {RANKS} ranks of {STEPS:,} steps", f"{size / 1e6 / seconds:.1f} MB/s")
-    yield Row(
-        "a summary of that run from its digests, before and after",
-        f"{before_ms:.1f} ms and {after_ms:.1f} ms a rank",
-    )
+    for way, *spent in zip(("from its journals' ends", "whole"), before, after, strict=True):
+        yield Row(
+            f"a summary of that run, read {way}, before and after",
+            " and ".join(f"{spent_s * 1000 / RANKS:.1f} ms" for spent_s in spent) + " a rank",
+        )
