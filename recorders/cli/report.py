@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from recorders.analysis.step_profile import StepProfile
 
 _MFU_RATES = ("peak_flops", "flops_per_step", "flops_per_token")
-_LONG_READING_SECONDS = 2.0
+#: With this many, the profile costs little beside the reading that it would need again later.
+_MANY_PROCESSES = 256
 
 
 @click.command("report")
@@ -134,8 +135,8 @@ def _overview(
 ) -> tuple[Summary | None, StepProfile | None]:
     """Return the summary, or None if there is no journal, and the profile if it is needed."""
     summary = source.answer(Question(reduce=_summary, period=period))
-    # After a long reading it is cached even if it is not shown, to spare the next report one.
-    if summary and (needs_profile or source.reading_seconds >= _LONG_READING_SECONDS):
+    # A large run's is cached even if it is not shown, for the next report in a terminal.
+    if summary and (needs_profile or source.processes_read >= _MANY_PROCESSES):
         return summary, source.answer(Question(reduce=_profile, period=period))
     return summary, None
 

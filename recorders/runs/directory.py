@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ from recorders.journal.stores.locations import is_url
 from recorders.runs.checksums import checksum
 from recorders.runs.reader import Answer, LazyRun, Progress, Question, Reader, Result
 from recorders.runs.run import Location
-from recorders.runs.workers.base import ClusterError, Workers, unseen_directory_error
+from recorders.runs.workers.base import ClusterError, Workers, unseen_directory_error, work_clock
 
 #: A run with this many files is not left to one worker, since several could use up the memory.
 _LARGE_RUN_FILES = 4096
@@ -106,9 +105,9 @@ def _read_each(
     """Yield each run once, with what it came to. Workers join in when that proves to be slow."""
     unread = dict.fromkeys(runs)
     workers = reader.workers
-    started = time.monotonic()
+    started = work_clock()
     for done, run in enumerate(runs):
-        if workers and workers.is_worthwhile(time.monotonic() - started, done, len(unread)):
+        if workers and workers.is_worthwhile(work_clock() - started, done, len(unread)):
             for finished, outcome in _read_on(workers, reader, list(unread), question):
                 del unread[finished]
                 yield finished, outcome

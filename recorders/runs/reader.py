@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
@@ -71,8 +70,8 @@ class LazyRun:
 
     def __init__(self, reader: Reader, store: Store, progress: Progress) -> None:
         self.store = store
-        #: How long it took to read. Zero if it has not been read.
-        self.reading_seconds = 0.0
+        #: How many processes have been read. It is zero while the cache has answered.
+        self.processes_read = 0
         self._reader = reader
         self._progress = progress
         self._file: CacheFile | None = None
@@ -85,7 +84,6 @@ class LazyRun:
     @cached_property
     def run(self) -> Run:
         """The run, which is read at the first use of this."""
-        started = time.monotonic()
         workers = self._reader.workers
         run = Run(
             self.store,
@@ -93,7 +91,7 @@ class LazyRun:
             read_all=self._reader.read_all,
             read_elsewhere=partial(read_on_workers, workers) if workers else None,
         ).refresh(self._progress)
-        self.reading_seconds = time.monotonic() - started
+        self.processes_read = len(run.processes)
         return run
 
     def answer(self, question: Question[Result]) -> Result | None:

@@ -81,6 +81,14 @@ def test_a_second_report_prints_the_same_and_reads_no_journal(job, readings, com
     assert (invoke(*command, "--no-cache").stdout, readings) == (first, ["job", "job"])
 
 
+def test_after_json_a_large_run_is_not_read_again_for_the_terminal(job, readings, monkeypatch):
+    monkeypatch.setattr("recorders.cli.report._MANY_PROCESSES", 2)
+    summary()
+    printed = invoke("report", "runs/job").stdout
+    assert readings == ["job"]
+    assert printed == invoke("report", "runs/job", "--no-cache").stdout
+
+
 def test_no_cache_and_the_library_write_nothing(job):
     summary("runs/job", "--no-cache")
     recorders.summarize("runs/job")

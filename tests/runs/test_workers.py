@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,8 +16,9 @@ from recorders.analysis.timeline.digested import DigestedTimeline
 from recorders.journal import host, processes
 from recorders.runs import directory
 from recorders.runs.reader import Reader
-from recorders.runs.workers import local, ranks
+from recorders.runs.workers import base, local, ranks
 from recorders.runs.workers.local import LocalWorkers, usable_cpus
+from recorders.samplers import kernel_files
 from recorders.samplers.cgroup import Cgroups
 from tests.support import digested_runs, eventually, python
 from tests.support.jsonl_runs import imported, invoke, restarted, summary
@@ -169,6 +171,12 @@ def test_workers_keep_to_the_affinity_and_the_cgroups(tmp_path, monkeypatch, cpu
 )
 def test_workers_start_only_where_they_save_time(count, seconds, done, left, expected):
     assert LocalWorkers(count).is_worthwhile(seconds, done, left) == expected
+
+
+def test_time_spent_waiting_for_a_cpu_is_not_a_reason_to_start_workers(monkeypatch):
+    monkeypatch.setattr(base, "time", SimpleNamespace(monotonic=lambda: 10.0))
+    monkeypatch.setattr(kernel_files, "read_text", lambda path: "1000000000 7000000000 12\n")
+    assert base.work_clock() == 3.0
 
 
 @pytest.mark.slow

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from recorders.errors import RecordersError
+from recorders.samplers.kernel_files import read_number
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,6 +25,15 @@ def unseen_directory_error(location: str, node: str) -> ClusterError:
     )
 
 
+def work_clock() -> float:
+    """Return a time in seconds that stands still while this thread is waiting for a CPU.
+
+    Work that is slow only because the host is busy would not be quicker on more processes.
+    """
+    waited_ns = read_number("/proc/thread-self/schedstat", column=1) or 0
+    return time.monotonic() - waited_ns / 1e9
+
+
 class Workers(Protocol):
     """Other processes, which call functions that can be pickled. They start at their first use."""
 
@@ -31,7 +42,7 @@ class Workers(Protocol):
         """Whether they may be on other hosts."""
 
     def is_worthwhile(self, seconds: float, done: int, left: int) -> bool:
-        """Return whether to hand over the items left, now that those done here took that long."""
+        """Return whether to hand over what is left, given the `work_clock` time of the rest."""
 
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item]

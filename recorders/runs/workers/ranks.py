@@ -11,7 +11,6 @@ import io
 import os
 import pickle
 import socket
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from recorders.journal.reader import ProcessReader
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
 from recorders.journal.stores.locations import is_url
-from recorders.runs.workers.base import Workers, unseen_directory_error
+from recorders.runs.workers.base import Workers, unseen_directory_error, work_clock
 
 #: Fewer journals are left to the caller, which shows progress within each.
 _LEAST_JOURNALS = 8
@@ -46,9 +45,9 @@ def read_on_workers(
     if not workers.is_remote and (len(work) < _LEAST_JOURNALS or is_url(location)):
         return
     # What a journal costs depends on its digest and on the file system, so the first are timed.
-    started = time.monotonic()
+    started = work_clock()
     for done, item in enumerate(work):
-        if workers.is_worthwhile(time.monotonic() - started, done, len(work) - done):
+        if workers.is_worthwhile(work_clock() - started, done, len(work) - done):
             for index, reader in _hand_over(workers, store, work[done:]):
                 yield done + index, reader
             return
