@@ -91,20 +91,22 @@ def command(
         with progress("Reading") as advance:
             source = reader.open(run_dir, advance)
             if html is None:
-                shows_profile = not as_json and group_key is None
-                summary, profile = _overview(source, period, shows_profile)
+                summary, profile = _overview(source, period, not as_json and group_key is None)
+                has_journal = summary is not None
             else:
                 # A page's charts are drawn from the journals, so the cache cannot spare reading.
-                _ = source.run
-        if html is not None:
-            summary, profile = _write_page(source, period, html)
-        if summary is None:
+                summary = None
+                has_journal = bool(source.run.processes)
+        if not has_journal:
             summaries, unreadable = _read_children(reader, run_dir, period)
-            if html is not None:
-                raise click.UsageError(f"--html shows one run. Give one of those in {run_dir}.")
-            if period.is_window:
-                summaries = [summary for summary in summaries if summary.elapsed_seconds]
-            return _show_many(summaries, unreadable, group_key, as_json)
+    if html is not None:
+        if not has_journal:
+            raise click.UsageError(f"--html shows one run. Give one of those in {run_dir}.")
+        summary, profile = _write_page(source.run, period, html)
+    if summary is None:
+        if period.is_window:
+            summaries = [summary for summary in summaries if summary.elapsed_seconds]
+        return _show_many(summaries, unreadable, group_key, as_json)
     if summary.kept_steps and "mfu" not in summary.throughput and any(map(rates.get, _MFU_RATES)):
         click.echo(
             "No MFU: it takes --peak-flops and a step's FLOPs, from its `flops` value, "
@@ -141,12 +143,8 @@ def _overview(
     return summary, None
 
 
-def _write_page(
-    source: LazyRun, period: Period, path: str
-) -> tuple[Summary | None, StepProfile | None]:
-    """Write the page of a run that has a journal, and return what it shows."""
-    if not source.run.processes:
-        return None, None
+def _write_page(run: Run, period: Period, path: str) -> tuple[Summary, StepProfile | None]:
+    """Write the run's page, and return what it shows."""
     from recorders.report.html.run_page import render
 
     def draw(run: Run) -> tuple[Summary, StepProfile | None, str]:
@@ -156,7 +154,7 @@ def _write_page(
         return summary, profile, page
 
     with progress("Drawing") as advance, output(path) as file:
-        summary, profile, page = source.run.answer(draw)
+        summary, profile, page = run.answer(draw)
         file.write(page.encode())
     return summary, profile
 

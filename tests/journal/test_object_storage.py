@@ -21,10 +21,12 @@ from recorders import ConfigError, Event, measurement
 from recorders.backends.tensorboard import TensorBoardRecorder
 from recorders.journal import host
 from recorders.journal.stores import open_store, uploader
+from recorders.journal.stores.bucket import Bucket
 from recorders.journal.stores.local import Directory
 from tests.backends.servers import read_tensorboard
 from tests.backends.updates import Feeder, entry
 from tests.support import cli, compacted_runs, eventually, python, report
+from tests.support.jsonl_runs import imported, restarted, summary
 
 pytestmark = pytest.mark.slow
 
@@ -308,3 +310,15 @@ def test_old_events_are_dropped_from_a_directory_of_runs_in_a_store(store):
     assert compacted_runs.compact(store.dir, "--drop-before", 2 * 10**9)["dropped_events"]
     assert compacted_runs.summary(run_dir) == expected
     assert len(compacted_runs.stored(run_dir)) == 2
+
+
+def test_a_cached_report_on_a_bucket_sees_an_object_replaced_by_one_of_its_size(store, monkeypatch):
+    imported(restarted(), f"{store.dir}/job")
+    expected = summary(store.dir)
+    with monkeypatch.context() as unreadable:
+        unreadable.setattr(Bucket, "read", None)
+        assert summary(store.dir) == expected
+    bucket = Bucket(f"{store.dir}/job")
+    name, size = max(bucket.files().items())
+    bucket.create(name, bucket.read(name, 0, size - 20) + bytes(20))
+    assert "damaged" in summary(store.dir)["runs"][0]["warnings"][0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import itertools
@@ -9,6 +10,7 @@ import logging
 import os
 import pickle
 import socket
+import sys
 import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,7 +26,11 @@ _MAX_PENDING = 1024
 
 
 class RayWorkers:
-    """A cluster whose nodes have the same recorders as this host."""
+    """A cluster whose nodes have the same recorders as this host.
+
+    From its first use until it is closed, standard output goes to standard error. Ray prints
+    notices there, as when a worker dies, and they must not end up in a report.
+    """
 
     is_remote = True
 
@@ -42,6 +48,7 @@ class RayWorkers:
             )
         self._address = address
         self._ray: Any = None
+        self._connection = contextlib.ExitStack()
         if address != "auto":
             _check_address(address)
 
@@ -84,20 +91,20 @@ class RayWorkers:
 
     def close(self) -> None:
         """Disconnect, which cancels the work that is left. The cluster stays up."""
-        if self._ray is not None:
-            self._ray.shutdown()
-            self._ray = None
+        self._ray = None
+        self._connection.close()
 
     def _connect(self) -> Any:
         if self._ray is None:
             # The first task that fails ends the work. Ray would add a traceback for each other one.
             os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
             ray = importlib.import_module("ray")
+            self._connection.enter_context(contextlib.redirect_stdout(sys.stderr))
             try:
-                # Ray would print its workers' output and its own notices among the report.
                 ray.init(address=self._address, log_to_driver=False, logging_level=logging.ERROR)
             except Exception as error:
                 raise _unreachable(self._address, error) from error
+            self._connection.callback(ray.shutdown)
             self._ray = ray
         return self._ray
 
