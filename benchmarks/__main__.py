@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-GROUPS = ("calls", "startup", "memory", "loop", "reading", "watching", "samplers")
+GROUPS = ("calls", "startup", "memory", "loop", "reading", "caching", "watching", "samplers")
 
 
 def main() -> int:
