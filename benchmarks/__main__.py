@@ -10,7 +10,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-GROUPS = ("calls", "startup", "memory", "loop", "reading", "caching", "watching", "samplers")
+GROUPS = (
+    "calls",
+    "startup",
+    "memory",
+    "loop",
+    "reading",
+    "caching",
+    "compaction",
+    "watching",
+    "samplers",
+)
 
 
 def main() -> int:
