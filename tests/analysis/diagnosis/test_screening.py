@@ -1,11 +1,15 @@
 """In a large job, sums over blocks of steps decide which ranks are compared step by step."""
 
+import math
+from collections import Counter
+
 import numpy as np
 import pytest
 
+from recorders.analysis.diagnosis.detectors import diagnose
 from recorders.analysis.diagnosis.stragglers import screening
 from recorders.analysis.diagnosis.stragglers.heatmap import heat_map
-from tests.support.rank_simulation import elapsed, job, ranks_of, timelines, verdict
+from tests.support.rank_simulation import add_pauses, elapsed, job, ranks_of, timelines, verdict
 
 MARKS = ("data_loading", "sync")
 pytestmark = pytest.mark.slow
@@ -65,3 +69,39 @@ def test_the_heat_map_shows_the_slow_stretch_from_blocks():
     assert values[5, 10:] == pytest.approx(1.3, abs=0.05)
     values[5, 10:] = 1
     assert values == pytest.approx(1, abs=0.05)
+
+
+def faulty_job(seed):
+    """Return the parts of a noisy job with a fault that is not far above the thresholds."""
+    rng = np.random.default_rng(seed)
+    ranks = int(rng.integers(64, 129))
+    steps = int(2 ** rng.uniform(8.5, 11.5))
+    parts = job(seed, ranks, steps, sigma=rng.uniform(0.02, 0.08), tail=rng.uniform(0, 0.02))
+    rank = int(rng.integers(ranks))
+    if seed % 3 == 0:
+        parts[1][rank] += rng.uniform(0.06, 0.12)
+    elif seed % 3 == 1:
+        rank, _ = add_pauses(seed, parts, rng.uniform(0.03, 0.08))
+    else:
+        start = int(rng.integers(steps - 100))
+        parts[1][rank, start : start + int(rng.integers(35, 100))] += rng.uniform(0.12, 0.4)
+    return parts, rank
+
+
+def test_screening_keeps_the_stragglers_that_comparing_every_rank_finds(monkeypatch, request):
+    counts = Counter()
+    for seed in range(90 if request.config.getoption("--long") else 3):
+        parts, rank = faulty_job(seed)
+        ranks = ranks_of(timelines(*parts, marks=MARKS))
+        named = []
+        for large_steps in (math.inf, 0):
+            monkeypatch.setattr(screening, "LARGE_STEPS", large_steps)
+            findings = diagnose(ranks, min(ranks)).findings
+            named.append({finding.rank for finding in findings if finding.kind == "straggler"})
+        counts["found"] += rank in named[0]
+        counts["lost"] += rank in named[0] - named[1]
+        counts["gained"] += rank in named[1] - named[0]
+        counts["wrong"] += len(named[1] - {rank})
+    print(dict(counts))
+    assert counts["found"] >= 2 and not counts["wrong"]
+    assert counts["lost"] <= 0.03 * counts["found"]
