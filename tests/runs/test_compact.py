@@ -198,6 +198,20 @@ def test_a_reader_carries_on_from_a_listing_that_compaction_has_overtaken(segmen
         assert each.read(NAME, offset, size) == DATA[offset : offset + size]
 
 
+def test_a_listing_that_compaction_overtakes_half_way_still_has_the_journal(monkeypatch):
+    write(RUN, SCRIPT, segments=3)
+    list_entries = Directory._entries
+
+    def overtaken(directory):
+        entries = list_entries(directory)
+        monkeypatch.setattr(Directory, "_entries", list_entries)
+        compact(RUN)
+        return entries
+
+    monkeypatch.setattr(Directory, "_entries", overtaken)
+    assert open_store(RUN).files() == {NAME: len(DATA)}
+
+
 @layouts
 def test_a_watcher_keeps_its_place_and_its_answers(segments):
     write(RUN, SCRIPT, segments=segments)

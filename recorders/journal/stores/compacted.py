@@ -32,6 +32,8 @@ from recorders.journal.stores.segments import (
 
 #: How many indexes of data files are remembered.
 _KEPT_INDEXES = 64
+#: Each of several compactions that run at once may replace what a listing has just shown.
+_READ_TRIES = 5
 
 
 class _Extent(NamedTuple):
@@ -149,8 +151,16 @@ class CompactedStore:
             if offset + len(data) >= end and decode_stub(data) is None:
                 return data
         # It may have been compacted since it was listed.
-        self.files(self._prefix if name.startswith(self._prefix) else "")
+        for _ in range(_READ_TRIES - 1):
+            with contextlib.suppress(FileNotFoundError, JournalError):
+                return self._list_and_read(name, offset, size)
+        return self._list_and_read(name, offset, size)
+
+    def _list_and_read(self, name: str, offset: int, size: int) -> bytes:
+        listed_size = self.files(self._prefix if name.startswith(self._prefix) else "").get(name, 0)
         data = self._read_journal(name, offset, size)
+        if len(data) < min(size, listed_size - offset):
+            raise FileNotFoundError(f"{name} was replaced while it was read")
         if not offset and decode_stub(data) is not None:
             raise JournalError(
                 f"{self.location}/{name} was compacted, and its data, {name}.*{SUFFIX}, is "

@@ -17,6 +17,7 @@ FILE_MODE = 0o664
 DIRECTORY_MODE = 0o775
 #: How often a writer checks that its file is still there.
 CHECK_SECONDS = 5.0
+_LISTING_TRIES = 3
 #: How file systems say that they cannot rename or sync.
 UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 
@@ -32,11 +33,18 @@ class Directory:
         return os.path.realpath(self._path)
 
     def files(self, prefix: str = "") -> dict[str, int]:
-        sizes = {}
-        for entry in self._entries():
-            with contextlib.suppress(FileNotFoundError):
-                if entry.name.startswith(prefix) and entry.is_file():
-                    sizes[entry.name] = entry.stat().st_size
+        for _ in range(_LISTING_TRIES):
+            sizes = {}
+            is_outdated = False
+            for entry in self._entries():
+                try:
+                    if entry.name.startswith(prefix) and entry.is_file():
+                        sizes[entry.name] = entry.stat().st_size
+                except FileNotFoundError:
+                    is_outdated |= entry.name.endswith(SEGMENT_SUFFIX)
+            # A segment goes once another file holds its bytes, which this listing may lack.
+            if not is_outdated:
+                break
         return sizes
 
     def versions(self) -> dict[str, str]:
