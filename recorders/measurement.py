@@ -32,13 +32,13 @@ from recorders.journal import host
 from recorders.journal.stores.locations import run_location
 from recorders.registry import create_recorders
 from recorders.samplers.registry import create_samplers
-from recorders.summary import Summary
 
 if TYPE_CHECKING:
     from absl.flags import FlagValues
 
     from recorders.base import Recorder
     from recorders.samplers.base import Sampler
+    from recorders.summary import Summary
 
 __all__ = [
     "BackgroundThread",
@@ -84,7 +84,7 @@ class Measurement:
         pipeline = Pipeline(config, job, self.run_dir, recorders, samplers or {})
         #: None once all that is left is the final summary.
         self._pipeline: Pipeline | None = pipeline
-        self._final_summary = blank_summary(job)
+        self._final_summary: Summary | None = None
         self._exit_hooks: ExitHooks | None = ExitHooks(
             self.shutdown, pipeline.has_stepped_since, handle_sigterm=config.handle_sigterm
         )
@@ -104,7 +104,9 @@ class Measurement:
     def summary(self) -> Summary:
         """Returns the state so far. In the leader it covers the earlier attempts too."""
         pipeline = self._pipeline
-        return pipeline.summary() if pipeline else self._final_summary
+        if pipeline:
+            return pipeline.summary()
+        return self._final_summary or blank_summary(self.job)
 
     def add_recorders(
         self, recorder_type: Any, recorder_spec: Any = None, interval_seconds: float | None = None
