@@ -19,6 +19,7 @@ from recorders.journal.ring import SLOT, Ring
 _ROOM_CHECKS_PER_TURN = 8
 #: Python compares numbers up to this one fastest. A greater step takes the general path.
 _PLAIN_STEP_LIMIT = 2**30 - 1
+_SLOT_BYTES = SLOT.size
 _pack_slot = SLOT.pack_into
 #: As it exits, Python may set all globals to None. Each function therefore tests this one first.
 _writer: Writer | None = None
@@ -54,23 +55,23 @@ class Cursor:
         self.check_room = check_room
         self.bytes_between_checks = ring.size // _ROOM_CHECKS_PER_TURN
         #: Taking the next of these claims a slot.
-        self.positions = itertools.count(SLOT.size, SLOT.size)
+        self.positions = itertools.count(_SLOT_BYTES, _SLOT_BYTES)
 
     def claim(self) -> int:
         """Claims a slot, and returns its sequence number."""
-        return next(self.positions) // SLOT.size - 1
+        return next(self.positions) // _SLOT_BYTES - 1
 
     def write(self, mono_ns: int, argument: int, tag: int) -> int:
         """Writes one record, and returns its sequence number."""
         position = next(self.positions)
         self._fill(position, mono_ns, argument, tag)
-        return position // SLOT.size - 1
+        return position // _SLOT_BYTES - 1
 
     def write_together(self, mono_ns: int, records: list[tuple[int, int]]) -> None:
         """Writes pairs of an argument and a tag, with no other record between them."""
         while True:
             positions = list(itertools.islice(self.positions, len(records)))
-            if positions[-1] - positions[0] == (len(records) - 1) * SLOT.size:
+            if positions[-1] - positions[0] == (len(records) - 1) * _SLOT_BYTES:
                 break
             # Without the GIL, another thread can take a slot in between.
             for position in positions:
@@ -82,7 +83,7 @@ class Cursor:
         ring = self.ring
         _pack_slot(ring.buffer, position % ring.size, mono_ns, argument, tag, position)
         if position % self.bytes_between_checks == 0:
-            self.check_room(position // SLOT.size)
+            self.check_room(position // _SLOT_BYTES)
 
 
 def attach(writer: Writer | None) -> None:
@@ -113,18 +114,19 @@ def record(
     except Exception:
         tag = None
     has_plain_step = step is None or (type(step) is int and 0 <= step < _PLAIN_STEP_LIMIT)
-    if tag is None or values or not has_plain_step:
+    # The cursor is the C writer's when that passes a call on to this function.
+    cursor = writer.cursor
+    if tag is None or values or not has_plain_step or type(cursor) is not Cursor:
         writer.record(monotonic_ns(), event, step, values, None, True)
         return
     # What follows is `cursor.write`, which as a call would add a third to the cost.
     mono_ns = monotonic_ns()
     argument = NO_STEP if step is None else step
-    cursor = writer.cursor
     ring = cursor.ring
     position = next(cursor.positions)
     _pack_slot(ring.buffer, position % ring.size, mono_ns, argument, tag, position)
     if position % cursor.bytes_between_checks == 0:
-        cursor.check_room(position // SLOT.size)
+        cursor.check_room(position // _SLOT_BYTES)
 
 
 def record_at(

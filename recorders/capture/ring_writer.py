@@ -24,7 +24,7 @@ from recorders._threads import THREAD_PREFIX
 from recorders.capture import hot_path
 from recorders.capture.tensor_reader import TensorReader
 from recorders.events import PHASES, Event
-from recorders.journal.ring import FILLING, Ring
+from recorders.journal.ring import Ring
 
 #: Events whose keywords become their details.
 _STATEMENTS = frozenset({Event.WARNING, Event.CAPACITY})
@@ -58,6 +58,12 @@ _MAX_WARNING_BYTES = 1000
 _MAX_WARNINGS = 100
 #: How long a drain waits for details that are still being completed.
 _DRAFT_WAIT_SECONDS = 0.5
+#: The shares of the ring at which a burst wakes the drain, and lets go of the GIL for it.
+_WAKE_SHARE = 0.5
+_YIELD_SHARE = 0.75
+_YIELD_SECONDS = 0.0001
+#: With a smaller ring, a job would pause every few events.
+_YIELD_MIN_SLOTS = 4096
 
 _current: RingWriter | None = None
 
@@ -173,7 +179,8 @@ class RingWriter:
 
     def tag(self, event: Event, name: str | None, ident: int | None = None) -> int:
         """Returns the event's tag on a thread, by default this one."""
-        tag: int = event._value_ | self.thread_tag(ident)
+        thread = self._thread_tags.get(threading.get_ident() if ident is None else ident)
+        tag: int = event._value_ | (self.thread_tag(ident) if thread is None else thread)
         if name is not None:
             tag |= self._names.number(NAME_KINDS[event], name) << NAME_SHIFT
         return tag
@@ -401,9 +408,14 @@ class RingWriter:
 
 
 def _wake_if_filling(ring: Ring, wake: Callable[[Any], object], written: int) -> None:
-    """Wakes the drain once half the ring waits for it. That is the hot path's only system call."""
-    if written - ring.taken >= ring.slot_count // 2:
-        wake(FILLING)
+    """Wakes the drain once half the ring waits for it. The hot path makes no other system call."""
+    share = (written - ring.taken) / ring.slot_count
+    if share >= _WAKE_SHARE:
+        wake(None)
+    # The C writer can fill the rest before Python would switch threads. Once the ring is overrun,
+    # the drain is stuck or too slow, and pausing would only hold up the job.
+    if _YIELD_SHARE <= share < 1 and ring.slot_count >= _YIELD_MIN_SLOTS:
+        time.sleep(_YIELD_SECONDS)
 
 
 def _pop_name(values: dict[str, Any]) -> str | None:

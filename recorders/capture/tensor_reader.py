@@ -140,7 +140,7 @@ class TensorReader(BackgroundThread):
         try:
             scalar = hasattr(value, "__float__") or hasattr(value, "item")
             scalar = scalar and math.prod(getattr(value, "shape", ())) == 1
-            if scalar and len(self.waiting) < _MAX_WAITING:
+            if scalar and len(self.waiting) < self.max_waiting:
                 if getattr(value, "requires_grad", False):
                     value = value.detach()
                 self.waiting.append((key, value, _version(value), threading.get_ident()))

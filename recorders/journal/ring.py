@@ -25,8 +25,6 @@ from recorders._encoding import CODE_MASK, LENGTH, VALUE
 
 #: `ssize_t` packs a third faster than `long long`, and is as wide on every 64-bit system.
 SLOT = struct.Struct("nnnn" if struct.calcsize("n") == 8 else "qqqq")
-#: Why the drain is woken when half the ring waits for it.
-FILLING = "filling"
 _SLOT = SLOT.size
 _MIN_SLOTS = 64
 _IS_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
