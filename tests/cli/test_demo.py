@@ -13,6 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 import recorders
+from recorders.capture import hot_path
 from recorders.cli import main
 from recorders.testing import CloudMonitoringEmulator
 from tests.support import ROOT, cli, python
@@ -68,11 +69,18 @@ def test_without_the_extra_the_demo_says_what_to_install():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
+@pytest.mark.parametrize("has_compiler", [True, False], ids=["compiler", "no compiler"])
+def test_the_demo_runs_when_installed_outside_the_checkout(
+    source, has_compiler, tmp_path, monkeypatch
+):
+    if has_compiler and hot_path.python_reason:
+        pytest.skip(hot_path.python_reason)
+    if not has_compiler:
+        monkeypatch.setenv("CC", "no-such-compiler")
     if source == "git" and not shutil.which("git"):
         pytest.skip("git is not installed")
     copy = tmp_path / "copy"
-    for name in ("recorders", "trainer_hooks"):
+    for name in ("recorders", "trainer_hooks", "tools"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, copy)
@@ -83,8 +91,14 @@ def test_the_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     interpreter = tmp_path / "env/bin/python"
     if source == "wheel":
-        run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=copy)
+        # From the source distribution, as a package index would have it.
+        build = (sys.executable, "-m", "hatchling", "build", "-d", tmp_path, "-t")
+        run(*build, "sdist", cwd=copy)
+        (sdist,) = tmp_path.glob("*.tar.gz")
+        run("tar", "xf", sdist)
+        run(*build, "wheel", cwd=sdist.name.removesuffix(".tar.gz"))
         (target,) = tmp_path.glob("*.whl")
+        assert ("-cp310-abi3-" if has_compiler else "-py3-none-any") in target.name
     else:
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
         for arguments in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "-m", "All")):
@@ -94,4 +108,8 @@ def test_the_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
     run(interpreter, "-m", "pip", "install", *offline, target)
     shutil.rmtree(copy)
     assert str(packages) in run(interpreter, "-c", "import recorders; print(recorders.__file__)")
+    reason = run(
+        interpreter, "-c", "from recorders.capture.hot_path import *; print(python_reason)"
+    )
+    assert ("None" if has_compiler else "was not built") in reason
     assert "no write was refused" in run("env/bin/recorders", "demo", "--steps=100")

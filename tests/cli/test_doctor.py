@@ -150,3 +150,17 @@ def test_a_recorder_describes_its_own_check(counter, status):
     found, output = run("doctor", "--recorder-type=particular", *options)
     assert found == status and "ok folder:" in output
     assert not Path("written").exists()
+
+
+@pytest.mark.parametrize(
+    ("reason", "forced", "expected"),
+    [
+        (None, "", "writer: C,"),
+        ("it is not built", "", "slower, since it is not built. For the C writer, install a C"),
+        ("it is asked for", "1", "slower, since it is asked for ok"),
+    ],
+)
+def test_doctor_says_which_writer_is_in_use_and_why(reason, forced, expected, monkeypatch):
+    monkeypatch.setattr("recorders.capture.hot_path.python_reason", reason)
+    status, text = run("doctor", "--recorder-type=capture", RECORDERS_PURE_PYTHON=forced)
+    assert status == 0 and expected in text
