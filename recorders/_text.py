@@ -6,14 +6,16 @@ import re
 from collections.abc import Collection
 
 # Control characters, lone surrogates, and the marks that reorder or break a line.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def printable(text: object, *, multiline: bool = False) -> str:
     """Spells out whatever a terminal would act on, such as an escape, as `\\x1b`."""
     kept = "\n\t" if multiline else ""
-    return _UNPRINTABLE.sub(
-        lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], str(text)
+    if (plain := str(text)).isprintable():
+        return plain
+    return re.sub(
+        _UNPRINTABLE, lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], plain
     )
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from recorders._dataclasses import light_dataclass
 from recorders._encoding import RECORD
 from recorders._text import duration
 from recorders._threads import BackgroundThread
@@ -76,7 +77,7 @@ class ReadingWriter:
                 self._write(details)
 
 
-@dataclass(kw_only=True)
+@light_dataclass(kw_only=True)
 class _Call:
     """One call of `sample` that has not returned."""
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import Any
 
+from recorders._dataclasses import light_dataclass
 from recorders.analysis.timeline.settings import Rates, StallLimits
 from recorders.config.ranges import (
     INTERVAL,
@@ -25,7 +26,7 @@ def _number(default: Any, accepted: Range) -> Any:
     return field(default=default, metadata={"range": accepted})
 
 
-@dataclass(frozen=True)
+@light_dataclass(frozen=True)
 class Config:
     """Every key, after sources and overlays. The fields of `limits` and `rates` are keys too."""
 

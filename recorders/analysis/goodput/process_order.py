@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from recorders._dataclasses import light_dataclass
 from recorders.analysis.timeline.timeline import Timeline
 
 #: A wall clock that is off by less than this is not worth a word.
@@ -14,7 +15,7 @@ TOLERANCE_NS = 10**9
 _OVERLAP_NS = 5 * TOLERANCE_NS
 
 
-@dataclass(frozen=True, kw_only=True)
+@light_dataclass(frozen=True, kw_only=True)
 class ProcessInterval:
     """The time for which one process counts as its rank."""
 

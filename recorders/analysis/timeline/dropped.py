@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from recorders._dataclasses import light_dataclass
 from recorders._encoding import Batch
 from recorders.analysis.timeline.state import Totals
 
@@ -20,7 +20,7 @@ Sample = tuple[float, int | None]
 TrendPoint = tuple[int, int, Sample, Sample, Sample]
 
 
-@dataclass(frozen=True, kw_only=True)
+@light_dataclass(frozen=True, kw_only=True)
 class DroppedRecords:
     """Stands for dropped batches, and yields none. The field names are keys in a journal."""
 

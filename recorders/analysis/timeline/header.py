@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from recorders._dataclasses import light_dataclass
 from recorders.analysis.timeline.settings import Rates, StallLimits
 from recorders.job.model import Job
 
 
-@dataclass(frozen=True)
+@light_dataclass(frozen=True)
 class Header:
     """The identity, clock and settings of one process."""
 

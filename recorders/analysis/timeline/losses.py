@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from recorders._dataclasses import light_dataclass
 from recorders._encoding import NO_STEP
 
 #: The names under which trainers log the norm of the gradient.
@@ -71,7 +72,7 @@ class Departure:
     returned: int = 0
 
 
-@dataclass(slots=True, kw_only=True)
+@light_dataclass(slots=True, kw_only=True)
 class LossTrack:
     """One loss in one attempt."""
 

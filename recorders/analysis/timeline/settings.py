@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from recorders._dataclasses import light_dataclass
 
 
-@dataclass(frozen=True)
+@light_dataclass(frozen=True)
 class StallLimits:
     """When a step or a phase counts as stalled."""
 
@@ -15,7 +17,7 @@ class StallLimits:
     stall_limits: Mapping[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@light_dataclass(frozen=True)
 class Rates:
     """What turns time into throughput, utilisation and money. Amounts are the whole job's."""
 

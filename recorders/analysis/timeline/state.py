@@ -18,6 +18,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from recorders._dataclasses import light_dataclass
 from recorders._encoding import NO_STEP, bits_float
 from recorders.analysis.timeline import losses
 from recorders.analysis.timeline.histogram import Histogram
@@ -105,7 +106,7 @@ class LearnedWork(NamedTuple):
 PeriodUnit = Literal["step", "ordinal", "time"]
 
 
-@dataclass(slots=True, kw_only=True)
+@light_dataclass(slots=True, kw_only=True)
 class Recurrence:
     """Long work of one label that comes at a steady period."""
 
@@ -197,7 +198,7 @@ class Span:
     own: int = 0
 
 
-@dataclass(slots=True, kw_only=True)
+@light_dataclass(slots=True, kw_only=True)
 class AttemptState:
     """One attempt. A process has several if it starts a job again after ending one."""
 
@@ -244,7 +245,7 @@ class AttemptState:
     stage_rows: list[int] = field(default_factory=list)
 
 
-@dataclass(slots=True, kw_only=True)
+@light_dataclass(slots=True, kw_only=True)
 class State:
     """Everything needed to carry on from a rollup."""
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from recorders._dataclasses import light_dataclass
 from recorders._encoding import RECORD, Batch
 from recorders.analysis.timeline import histogram, recurring, stall_archive, stall_rule
 from recorders.analysis.timeline.block_sums import AttemptBlocks, BlockSums, summed_ranges
@@ -51,7 +52,7 @@ _KEPT_ROWS = 262144
 _KEPT_NOTES = 200
 
 
-@dataclass(frozen=True, kw_only=True)
+@light_dataclass(frozen=True, kw_only=True)
 class Liveness:
     """What is known about a process apart from its records."""
 

@@ -7,9 +7,9 @@ names of the classes are stored too.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from recorders._dataclasses import light_dataclass
 from recorders._text import printable
 
 #: The latest snapshot. A `STALL` has the one that held at its time, under the same key.
@@ -25,7 +25,7 @@ USES_NCCL = "uses_nccl"
 GLOO = "gloo"
 
 
-@dataclass(frozen=True, kw_only=True)
+@light_dataclass(frozen=True, kw_only=True)
 class Group:
     """A process group that the rank belongs to."""
 
@@ -36,7 +36,7 @@ class Group:
     size: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@light_dataclass(frozen=True, kw_only=True)
 class Counts:
     """The numbers of the last collectives that a rank entered and completed in one group."""
 
@@ -46,7 +46,7 @@ class Counts:
     completed: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@light_dataclass(frozen=True, kw_only=True)
 class Operation:
     """One call of a collective, or one send or receive, by one rank."""
 
@@ -66,7 +66,7 @@ class Operation:
     timeout_seconds: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@light_dataclass(frozen=True, kw_only=True)
 class Snapshot:
     """A rank's collectives at a time when none of them was getting anywhere."""
 
