@@ -4,13 +4,14 @@ import contextlib
 import copy
 import pickle
 import random
+import time
 
 import pytest
 
 from recorders import Event, measurement
 from tests.trainer_hooks import harness
 from tests.trainer_hooks.fake_time import fake_time
-from trainer_hooks._common.device_clock import OpaqueClock
+from trainer_hooks._common.device_clock import OpaqueClock, TimedClock
 from trainer_hooks.pytorch import measure
 
 torch = pytest.importorskip("torch")
@@ -55,6 +56,30 @@ def has_hooks(model):
     return bool(model._forward_pre_hooks or model._forward_hooks)
 
 
+class IdleStream:
+    """A device that passes each event as it is placed."""
+
+    def is_usable(self):
+        return True
+
+    def prepare_thread(self):
+        pass
+
+    def record_event(self, spare):
+        return PassedEvent()
+
+
+class PassedEvent:
+    def __init__(self):
+        self.at_ns = time.monotonic_ns()
+
+    def query(self):
+        return True
+
+    def elapsed_time(self, later):
+        return (later.at_ns - self.at_ns) / 1e6
+
+
 def records_of(seed, run):
     with fake_time() as clock:
         GeneratedJob(clock, random.Random(seed), run).run_to_the_end()
@@ -64,7 +89,15 @@ def records_of(seed, run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device_clock", "seeds"), [(None, range(8)), (OpaqueClock, range(8, 11))])
+@pytest.mark.parametrize(
+    ("device_clock", "seeds"),
+    [
+        (None, range(6)),
+        (OpaqueClock, range(6, 8)),
+        (lambda: TimedClock(IdleStream()), range(8, 11)),
+    ],
+    ids=["cpu", "opaque", "timed"],
+)
 def test_generated_loops_have_the_same_records_without_the_savings(
     early_savings, monkeypatch, request, device_clock, seeds
 ):
