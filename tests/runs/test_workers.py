@@ -166,6 +166,7 @@ def test_workers_keep_to_the_affinity_and_the_cgroups(tmp_path, monkeypatch, cpu
         (2, 1.0, 50, 20, False),
         (16, 30.0, 1, 1, False),
         (2, 1.0, 800, 16_000, False),
+        (2, 1.0, 350, 16_000, False),
         (8, 1.0, 800, 16_000, True),
     ],
 )

@@ -22,6 +22,8 @@ from recorders.samplers.cgroup import Cgroups
 
 #: Workers start once the work has taken this long, if they are likely to save as much.
 START_AFTER_SECONDS = 1.0
+#: They must also save this share of the time, since the estimate is rough and they take memory.
+_LEAST_SAVED_SHARE = 0.25
 #: What it costs to send back one process's reader, in a worker and here. A run's facts cost less.
 _PICKLE_SECONDS = 0.001
 _UNPICKLE_SECONDS = 0.0005
@@ -66,7 +68,8 @@ class LocalWorkers:
         self._count = self._count or usable_cpus()
         alone_seconds = seconds / done
         shared_seconds = (alone_seconds + _PICKLE_SECONDS) / min(self._count, left)
-        return left * (alone_seconds - shared_seconds - _UNPICKLE_SECONDS) >= START_AFTER_SECONDS
+        saved_seconds = left * (alone_seconds - shared_seconds - _UNPICKLE_SECONDS)
+        return saved_seconds >= max(START_AFTER_SECONDS, _LEAST_SAVED_SHARE * left * alone_seconds)
 
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item]

@@ -53,6 +53,9 @@ def read_on_workers(
             return
         item.read(location, lambda _: None)
         yield done, item.reader
+        # The first is usually the leader's, which costs more than the rest.
+        if not done:
+            started = work_clock()
 
 
 def _hand_over(
