@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from recorders.errors import JournalError
@@ -20,6 +20,7 @@ from recorders.runs.drop_events import Drop, plan_drops
 #: Deflate, syncing and uploading all let other threads run.
 _JOURNALS_AT_ONCE = 4
 _TRIES = 4
+_PROGRESS_SECONDS = 0.2
 
 
 @dataclass(kw_only=True)
@@ -135,8 +136,11 @@ def _compact(
     done = 0
     pool = ThreadPoolExecutor(_JOURNALS_AT_ONCE)
     try:
-        outcomes = pool.map(compact, journals.values())
-        for journal, outcome in zip(journals.values(), outcomes, strict=True):
+        futures = [pool.submit(compact, journal) for journal in journals.values()]
+        for journal, future in zip(journals.values(), futures, strict=True):
+            while not wait([future], _PROGRESS_SECONDS).done:
+                progress(done + journal.position, total)
+            outcome = future.result()
             done += journal.size
             progress(done, total)
             if isinstance(outcome, OSError):

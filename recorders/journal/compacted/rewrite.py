@@ -57,6 +57,8 @@ class StoredJournal:
         self._view = CompactedStore(stored)
         #: How long it is to a reader.
         self.size = self._view.join(files).get(name, 0)
+        #: Where the latest read began, which tells how far a compaction has got.
+        self.position = 0
         self._compacted = self._view.compacted.get(name)
         self._segments = segments_in(files).get(name, [])
         self._data_names = [data for data in map(parse_data_name, files) if data]
@@ -73,6 +75,7 @@ class StoredJournal:
 
     def read(self, offset: int, size: int) -> bytes:
         """Return bytes of the journal."""
+        self.position = offset
         return self._view.read(self.name, offset, size)
 
     def compact(self, edit: Edit | None = None, *, dry_run: bool = False) -> int:
