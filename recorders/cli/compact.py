@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 
 import click
 
 from recorders._text import duration, printable, size
 from recorders.cli._io import progress
 from recorders.cli._options import print_json, time_option
+from recorders.journal.stores.compacted import CompactedStore
 from recorders.report.formatting import count, moment
 from recorders.runs.compact import Compaction, compact_run, find_runs
 from recorders.runs.drop_events import Drop
@@ -43,14 +44,13 @@ def command(
         _confirm(drop_before, len(stores))
     results = []
     for number, store in enumerate(stores, 1):
-        with progress(f"Compacting run {number} of {len(stores)}") as advance:
-            result = compact_run(
-                store,
-                drop_before_ns=None if drop_before is None else round(drop_before * 1e9),
-                dry_run=dry_run,
-                announce=partial(_announce, dry_run=dry_run, to_stderr=as_json),
-                progress=advance,
-            )
+        result = _compact_with_progress(
+            store,
+            f"Compacting run {number} of {len(stores)}",
+            drop_before_ns=None if drop_before is None else round(drop_before * 1e9),
+            dry_run=dry_run,
+            as_json=as_json,
+        )
         results.append(result)
         if not as_json:
             click.echo(_describe(result, dry_run=dry_run))
@@ -64,6 +64,28 @@ def command(
         click.echo(_total(results, dry_run=dry_run))
     if any(result.errors for result in results):
         sys.exit(1)
+
+
+def _compact_with_progress(
+    store: CompactedStore, title: str, *, drop_before_ns: int | None, dry_run: bool, as_json: bool
+) -> Compaction:
+    with contextlib.ExitStack() as bar:
+        advance = bar.enter_context(progress(title))
+
+        def announce(drop: Drop) -> None:
+            nonlocal advance
+            # A line that is printed while the bar shows would be joined to it.
+            bar.close()
+            click.echo(_describe_drop(drop, dry_run=dry_run), err=as_json)
+            advance = bar.enter_context(progress(title))
+
+        return compact_run(
+            store,
+            drop_before_ns=drop_before_ns,
+            dry_run=dry_run,
+            announce=announce,
+            progress=lambda done, total: advance(done, total),
+        )
 
 
 def _confirm(before_epoch_s: float, run_count: int) -> None:
@@ -80,7 +102,7 @@ def _name(location: str) -> str:
     return printable(location.rpartition("/")[2])
 
 
-def _announce(drop: Drop, *, dry_run: bool, to_stderr: bool) -> None:
+def _describe_drop(drop: Drop, *, dry_run: bool) -> str:
     text = "no event can be dropped."
     if drop.events:
         text = (
@@ -89,7 +111,7 @@ def _announce(drop: Drop, *, dry_run: bool, to_stderr: bool) -> None:
             "summary, findings and trends stay. Exports and traces lose those events, and the "
             "edge of a window among them is estimated."
         )
-    click.echo(f"{_name(drop.location)}: {text}", err=to_stderr)
+    return f"{_name(drop.location)}: {text}"
 
 
 def _describe(result: Compaction, *, dry_run: bool) -> str:
