@@ -54,3 +54,14 @@ def test_a_whole_job_with_only_a_journal_loads_no_heavy_module():
     loaded = json.loads(result.stdout)
     assert "recorders.measurement" in loaded and "importlib.metadata" not in loaded
     assert not {name.partition(".")[0] for name in loaded} & HEAVY
+
+
+@pytest.mark.slow
+def test_starting_with_only_a_journal_does_not_build_the_result_types():
+    result = python("""
+        import sys
+        from recorders import measurement
+        measurement.initialize(run="job")
+        print([name for name in sys.modules if name.startswith("recorders.summary.")])
+    """)
+    assert result.stdout == "['recorders.summary.categories']\n"

@@ -193,7 +193,7 @@ class Ring:
 
         Returns the first one's number too. Values are held back until their event is there.
         """
-        wanted = 256
+        wanted = self._upper_estimate(sequence, min(most, self.slot_count))
         while True:
             words = self._words(sequence, min(wanted, most))
             marks = words[3::4]
@@ -207,7 +207,7 @@ class Ring:
                 continue
             if done < len(marks) or wanted >= most:
                 break
-            wanted *= 8
+            wanted *= 2
         while done and words[4 * done - 2] & CODE_MASK in (VALUE, LENGTH):
             done -= 1
         del words[4 * done :], words[3::4]
@@ -241,6 +241,16 @@ class Ring:
         while words and words[-1] & CODE_MASK in (VALUE, LENGTH, _encoding.FILLER):
             del words[-3:]
         return first, words.tobytes()
+
+    def _upper_estimate(self, sequence: int, most: int) -> int:
+        """Returns somewhat more slots than are written from there on, to spare copying the rest."""
+        slots = 32
+        while slots < most:
+            position = (sequence + slots) * _SLOT
+            if SLOT.unpack_from(self.buffer, position & self.size - 1)[3] < position:
+                break
+            slots += slots // 2
+        return slots
 
     def _words(self, sequence: int, slots: int) -> array[int]:
         start = (sequence + 1) * _SLOT & self.size - 1
