@@ -83,6 +83,8 @@ class ProcessReader:
         self._scanners: dict[str, Scanner] = {}
         self._has_header = False
         self._saved = 0
+        #: Consecutive batches that have been read and not yet fed.
+        self._queued: list[Batch] = []
         #: Where the last intact frame of each file ended, and the ranges that held none.
         self._intact: dict[str, int] = {}
         self._damage: list[tuple[str, int, int]] = []
@@ -164,6 +166,7 @@ class ProcessReader:
 
     def read(self, files: Mapping[str, int], progress: Callable[[int], object]) -> None:
         """Reads on, up to these sizes of the process's journal and tails."""
+        is_first = not self.files
         self.files = dict(sorted(files.items(), key=lambda item: _order(item[0])))
         for name, size in self.files.items():
             scanner = self._scanners.setdefault(name, Scanner(self._store, name))
@@ -174,6 +177,17 @@ class ProcessReader:
                 self._scan(scanner, last)
             # A network file system may show a file's new length before its content.
             scanner.data = b""
+            if is_first and name == self._name:
+                self._put_away_end()
+
+    def _put_away_end(self) -> None:
+        """Frees the records after a digested journal's last rollup, which can be read again."""
+        end = self._intact.get(self._name, 0)
+        if not isinstance(self.timeline, DigestedTimeline) or not self._anchor or self._damage:
+            return
+        if end > self._anchor[1]:
+            replay = partial(replay_range, self._store, self._name, self._anchor[0], end)
+            self.timeline.put_away(replay)
 
     def set_header(self, header: Header) -> None:
         """Uses this header, unless one was found already or records have been read."""
@@ -231,7 +245,28 @@ class ProcessReader:
                 break
             position = frame.end
             self._take(scanner, frame)
+        self._feed_queued()
         scanner.use(position)
+
+    def _queue(self, batch: Batch) -> None:
+        """Holds a batch back to be fed with the next ones, since each feeding has a fixed cost."""
+        if self._queued:
+            last = self._queued[-1]
+            if batch.names or last.late or batch.first != last.first + len(last):
+                self._feed_queued()
+        self._queued.append(batch)
+
+    def _feed_queued(self) -> None:
+        batches = self._queued
+        if not batches:
+            return
+        self._queued = []
+        notes = {number: note for batch in batches for number, note in batch.notes.items()}
+        if len(batches) > 1 and len(notes) == sum(len(batch.notes) for batch in batches):
+            records = b"".join([batch.records for batch in batches])
+            batches = [Batch(batches[0].first, records, batches[0].names, notes, batches[-1].late)]
+        for batch in batches:
+            self.timeline.feed(batch)
 
     def _adopt(self, scanner: Scanner, start: int) -> int:
         """Skips the frames that rollups vouch for, and returns where that ends."""
@@ -288,6 +323,12 @@ class ProcessReader:
         self._intact[name] = end
         journal = name.endswith(file_names.JOURNAL)
         gone = self._dropped
+        if frame.kind == format.BATCH and self._history and self._anchor and self._trust_rollups:
+            self._dropped = None
+            self._saved = max(self._saved, batch.first + len(batch))
+            self._queue(batch)
+            return
+        self._feed_queued()
         self._dropped = next(dropped.dropped_in([frame]), None)
         if frame.kind == format.BATCH:
             self._saved = max(self._saved, batch.first + len(batch))

@@ -140,6 +140,19 @@ class DigestedTimeline(Timeline):
         """Note that the history now holds all records that have been read."""
         self._deferred.drop_notes()
 
+    def put_away(self, replay: Replay) -> None:
+        """Roll up, and free all that only the feeding of further records needs."""
+        stored_rows = self._columns.end_index
+        self.roll_up(replay)
+        self._stored_rows = stored_rows
+        self._use(self.state)
+        self._rolled_state = b""
+
+    def _add(self, rollup: Rollup, replay: Replay | None) -> None:
+        super()._add(rollup, replay)
+        #: The steps up to the last rollup that a reader of everything would have too.
+        self._stored_rows = rollup.mark.rows
+
     def _remembered(self, question: tuple[object, ...], find: Callable[[], _Answer]) -> _Answer:
         if question not in self._answers:
             if len(self._answers) >= _KEPT_ANSWERS:
@@ -181,8 +194,8 @@ class DigestedTimeline(Timeline):
 
     def keep_rows(self, rows: int) -> None:
         self._is_trimmed = True
-        if self._columns.end_index - self._first_row > rows * 3 // 2:
-            self._first_row = self._columns.end_index - rows
+        if self._stored_rows - self._first_row > rows * 3 // 2:
+            self._first_row = self._stored_rows - rows
             self._sum_up()
             self._columns.forget_before(self._first_row)
 
