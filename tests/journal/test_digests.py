@@ -13,6 +13,7 @@ from recorders.journal import digest, format, history
 from recorders.journal.stores.local import Directory
 from recorders.runs.run import Run
 from tests.support.digested_runs import (
+    FAULTS,
     frames_of,
     random_run,
     set_reader_clock,
@@ -22,6 +23,12 @@ from tests.support.digested_runs import (
 from tests.support.rank_histories import Rank
 
 SEEDS = 10
+FINDING_OF = {
+    "steady": "straggler",
+    "intermittent": "straggler",
+    "short": "straggler",
+    "slowdown": "slowdown",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +75,8 @@ def test_summaries_with_and_without_digests_are_equal(first_seed, request, monke
         quick, whole = both(f"run{seed}")
         summary = whole.summary()
         assert quick.summary().to_dict() == summary.to_dict()
+        if kind := FINDING_OF.get(FAULTS[seed % len(FAULTS)]):
+            assert kind in [finding.kind for finding in summary.findings]
         rng = random.Random(seed)
         window = sorted(rng.uniform(summary.start, summary.end) for _ in range(2))
         assert quick.summary(*window).to_dict() == whole.summary(*window).to_dict()

@@ -49,7 +49,9 @@ _LEAST_OF_COST = 0.5
 _LEAST_OF_HOST = 0.25
 MAX_SUSPECTS = 256
 _LEAST_PEERS = 24
-#: From this many ranks on, their spread is a measure of noise.
+_ROUNDING_SECONDS = 1e-4
+#: From this many ranks on, their spread is a measure of noise. Of fewer, the straggler itself would
+#: pass for noise, so any excess that could matter stands out.
 _MANY_RANKS = 16
 
 
@@ -98,9 +100,11 @@ def block_table(attempts: list[RankAttempt]) -> Table:
     for parts in sums:
         values = sum((mean(name) for name in parts if name != STEP), np.zeros_like(steps))
         if STEP in parts:
-            busy = lengths - mean(SECTION + SYNC)
-            # Where the sections exceed the step, the wait lies between the steps.
-            values = lengths if _typical(busy - values) < -1e-4 else busy
+            waits = mean(SECTION + SYNC)
+            # Where the sections exceed the step by the wait, the wait lies between the steps. In
+            # doubt it is taken off, which can only make a straggler stand out more.
+            is_between = _typical(lengths - values - waits / 2) < -_ROUNDING_SECONDS
+            values = lengths if is_between else lengths - waits
         series.append((parts, values.astype(np.float32)))
     places = np.maximum(first, np.array(columns) * width)
     counts = np.append(places, end) - first
@@ -212,9 +216,9 @@ def _add_with_its_host(found: dict[int, float], table: Table, row: int, seconds:
 
 
 def _deviation(levels: Floats, noise: float) -> float:
-    """Return the deviation of healthy ranks' levels, from the faster half if there are many."""
+    """Return the deviation of healthy ranks' levels, from the faster half of them."""
     if len(levels) < _MANY_RANKS:
-        return noise
+        return 0.0
     low, high = np.quantile(levels, [0.125, 0.375])
     # Between those quantiles of a normal distribution lie 0.83 deviations.
     return max(noise, float(high - low) / 0.83)
