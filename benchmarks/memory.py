@@ -36,6 +36,7 @@ def ours(millions: int) -> list[list[float]]:
         )
         measurement.record(Event.START_JOB)
         time.sleep(3)  # The recorder's thread imports its SDK.
+        harness.wait_until_idle(0.5)
         readings = []
         for million in range(millions):
             cost = _cost_of_million(running, million * _STEPS_A_MILLION)
