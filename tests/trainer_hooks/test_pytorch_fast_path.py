@@ -166,6 +166,47 @@ def test_a_step_with_no_fetch_brings_the_forward_hook_back_for_good(clock, early
     assert seconds_of(summary) == {"productive": 62 * STEP_SECONDS, "other": 6}
 
 
+@pytest.mark.parametrize(("seconds", "category"), [(5, "productive"), (900, "stall")])
+def test_the_first_step_with_no_fetch_has_its_own_length(clock, early_savings, seconds, category):
+    optimizer, model = parts()
+    for index, _ in enumerate(measure(Batches(clock, 25, seconds=0), optimizer, model, run="job")):
+        short_step(clock, optimizer, model)
+        if index == 20:
+            clock.spend("other", 3)
+            short_step(clock, optimizer, model, seconds)
+
+    spent = seconds_of(finished())
+    assert spent["other"] == 3
+    assert spent[category] == pytest.approx(seconds, abs=26 * STEP_SECONDS)
+
+
+def test_a_crash_in_the_first_step_with_no_fetch_is_in_that_step(clock, early_savings):
+    optimizer, model = parts()
+    loader = measure(Batches(clock, 25, seconds=0), optimizer, model, run="job")
+    with contextlib.suppress(MemoryError), loader:
+        for index, _ in enumerate(loader):
+            short_step(clock, optimizer, model)
+            if index == 20:
+                model(BATCH)
+                raise MemoryError
+
+    (finding,) = harness.summary().findings
+    assert (finding.phase, finding.step) == ("step", 22)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_model_can_be_pickled_and_scripted_between_short_steps(clock, early_savings):
+    optimizer, model = parts()
+    for index, _ in enumerate(measure(Batches(clock, 22), optimizer, model, run="job")):
+        short_step(clock, optimizer, model)
+        if index == 19:
+            assert b"trainer_hooks" not in pickle.dumps(model)
+            assert torch.equal(torch.jit.script(model).eval()(BATCH), model.forward(BATCH))
+
+    assert finished().kept_steps == 22
+
+
 def test_a_copy_made_while_the_hooks_are_off_has_nothing_of_ours(clock, early_savings):
     optimizer, model = parts()
     for index, _ in enumerate(measure(Batches(clock, 20), optimizer, model, run="job")):
@@ -235,7 +276,7 @@ def test_taking_the_forward_hook_off_compiles_nothing_anew(early_savings):
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     for _ in measure([BATCH] * 40, optimizer, compiled, run="job"):
         compiled(BATCH).sum().backward()
-        optimizer.step()
         had_hooks = has_hooks(compiled)
+        optimizer.step()
 
     assert (len(graphs), had_hooks, finished().kept_steps) == (1, False, 40)

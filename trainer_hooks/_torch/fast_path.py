@@ -35,7 +35,7 @@ class FastPath:
     """What must stay as it is for the fast path to apply, from `enter` until `leave`."""
 
     __slots__ = (
-        *("epoch", "steps", "thread", "is_on_host", "model", "module_count", "plan_at"),
+        *("epoch", "steps", "thread", "is_on_host", "hooks", "module_count", "plan_at"),
         "_rules",
     )
 
@@ -47,7 +47,7 @@ class FastPath:
         self.thread = 0
         #: True if there is no device to wait for, so that each event is written at once.
         self.is_on_host = False
-        self.model: torch.nn.Module | None = None
+        self.hooks = rules.hooks
         #: An import may bring a checkpoint library, whose functions the observer must wrap.
         self.module_count = 0
         #: The next step before which the model's hooks must be planned.
@@ -61,7 +61,7 @@ class FastPath:
             self.steps = rules.steps
             self.thread = events.thread
             self.is_on_host = events.clock is None and events.is_direct
-            self.model = rules.hooks.model
+            self.hooks = rules.hooks
             self.module_count = len(modules)
             self.plan_at = rules.hooks.next_planned_step()
             self.epoch = rules.epoch
@@ -95,6 +95,8 @@ class FastPath:
                 steps.last_length_ns = steps.ended_ns - steps.began_ns
             else:
                 steps.finish()
+            if (spare := self.hooks.spare_hook) is not None:
+                spare.hooks[spare.key] = spare.hook
             if steps.number >= self.plan_at:
                 self._rules.plan_hooks()
                 self.plan_at = self._rules.hooks.next_planned_step()
@@ -129,10 +131,14 @@ class FastIterator(MeasuredIterator):
         except BaseException as error:
             self._fetch_failed(error)
             raise
-        model = path.model
+        hooks = path.hooks
+        model = hooks.model
         if not (path.epoch is epoch and is_grad_enabled() and (model is None or model.training)):
             self._listener.fetched(epoch, item)
-        elif path.is_on_host and not steps.open:
+            return item
+        if (spare := hooks.spare_hook) is not None:
+            spare.hooks.pop(spare.key, None)
+        if path.is_on_host and not steps.open:
             steps.is_fetching = False
             record(_END_DATA)
             steps.open = True

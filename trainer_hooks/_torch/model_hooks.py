@@ -18,14 +18,16 @@ class ModelHooks:
     """A hook before each forward pass, and the sections. With no model, this does nothing.
 
     Any hook, even an empty one, sends a model's call down PyTorch's slow path. So in the short
-    steps whose sections are not timed, the forward hook is suspended too if the loop can do
-    without it. It is resumed when the model goes into evaluation mode.
+    steps whose sections are not timed, the fast path takes the forward hook off too, from the
+    fetch until the update. Between steps it is on, since a pass there starts a step that has no
+    fetch. It also comes back when the model goes into evaluation mode.
     """
 
     def __init__(self) -> None:
         self.model: torch.nn.Module | None = None
         self.attached = False
-        self.is_forward_hook_suspended = False
+        #: The forward hook, while the fast path may take it off.
+        self.spare_hook: ModuleHook | None = None
         self.sections: Sections | None = None
         self._forward_hook: ModuleHook | None = None
         self._watches_mode = False
@@ -62,7 +64,7 @@ class ModelHooks:
     def detach(self) -> None:
         """Leaves the model as it was, so that it can be saved whole or exported."""
         self.attached = False
-        self.is_forward_hook_suspended = False
+        self.spare_hook = None
         self._watches_mode = False
         if self._forward_hook is not None:
             self._forward_hook.detach()
@@ -75,10 +77,9 @@ class ModelHooks:
         if not self.attached or sections is None:
             return
         sections.plan()
-        if needs_forward or sections.attached:
-            self.resume_forward_hook()
-        elif not self.is_forward_hook_suspended and sections.model.training:
-            self._suspend_forward_hook()
+        self.resume_forward_hook()
+        if not (needs_forward or sections.attached) and sections.model.training:
+            self._spare_forward_hook()
 
     def next_planned_step(self) -> float:
         """Returns the next step before which `plan` must be called. Infinity stands for none."""
@@ -86,19 +87,18 @@ class ModelHooks:
         return sections.next_planned_step() if self.attached and sections else math.inf
 
     def resume_forward_hook(self) -> None:
-        """Puts the forward hook back if it is suspended."""
-        if self.is_forward_hook_suspended and self._forward_hook is not None:
-            self.is_forward_hook_suspended = False
-            self._forward_hook.attach()
+        """Puts the forward hook back, and keeps it on until the next `plan`."""
+        if (hook := self.spare_hook) is not None:
+            self.spare_hook = None
+            hook.suspend()  # The fast path puts it back last, and it must come first.
+            hook.attach()
 
-    def _suspend_forward_hook(self) -> None:
-        assert self._forward_hook is not None
+    def _spare_forward_hook(self) -> None:
         if not self._watches_mode:
             self._watches_mode = True
             watch_eval_mode(self._mode_changed)
-        self.is_forward_hook_suspended = True
-        self._forward_hook.suspend()
+        self.spare_hook = self._forward_hook
 
     def _mode_changed(self) -> None:
-        if self.is_forward_hook_suspended and self.model is not None and not self.model.training:
+        if self.spare_hook is not None and self.model is not None and not self.model.training:
             self.resume_forward_hook()

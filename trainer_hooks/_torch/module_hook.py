@@ -30,34 +30,35 @@ class ModuleHook:
     def __init__(
         self, model: torch.nn.Module, function: Callable[..., None], *, before: bool
     ) -> None:
-        self._hook = Uncompiled(function)
+        self.hook = Uncompiled(function)
         self._before = before
-        self._hooks: Any = model._forward_pre_hooks if before else model._forward_hooks
+        #: The model's own dictionary. Between `attach` and `detach`, the fast path may change it.
+        self.hooks: Any = model._forward_pre_hooks if before else model._forward_hooks
         register = model.register_forward_pre_hook if before else model.register_forward_hook
-        self._key = register(self._hook).id
+        self.key = register(self.hook).id
         self.detach()
 
     def attach(self) -> None:
         """Puts the hook on the model."""
-        hooks = self._hooks
-        if self._key not in hooks:
+        hooks = self.hooks
+        if self.key not in hooks:
             if "values" not in hooks.__dict__:
                 _hide_our_hooks(hooks)
-            hooks[self._key] = self._hook
+            hooks[self.key] = self.hook
             if self._before and len(hooks) > 1:
                 # It must come before FSDP's hook, which waits for the other ranks.
-                hooks.move_to_end(self._key, last=False)
+                hooks.move_to_end(self.key, last=False)
 
     def suspend(self) -> None:
         """Takes the hook off for a while, which is cheaper than `detach`."""
-        self._hooks.pop(self._key, None)
+        self.hooks.pop(self.key, None)
 
     def detach(self) -> None:
         """Leaves the model as it was."""
         self.suspend()
-        if len(_users_hooks(self._hooks)) == len(self._hooks):
-            vars(self._hooks).pop("__reduce_ex__", None)
-            vars(self._hooks).pop("values", None)
+        if len(_users_hooks(self.hooks)) == len(self.hooks):
+            vars(self.hooks).pop("__reduce_ex__", None)
+            vars(self.hooks).pop("values", None)
 
 
 def _users_hooks(hooks: Mapping[int, Any]) -> OrderedDict[int, Any]:

@@ -257,8 +257,6 @@ class StepRules:
             if self._updates_in_phase == _MAX_UPDATES_IN_PHASE:
                 self.report(doubts.UPDATES_IN_PHASE)
             return False
-        if self.hooks.is_forward_hook_suspended:
-            self._needs_forward_until = math.inf  # The hook would have seen this step start.
         model = self.hooks.model
         self._trains_in_eval_mode = model is not None and not model.training
         self._begin(self._likely_start_ns(), is_blind=self._hint_ns is None)
@@ -323,7 +321,9 @@ class StepRules:
         if self._hint_ns is not None:
             self._trusted_epoch = self.epoch
         else:
-            until = self.steps.number + _STEPS_TO_RELY_ON_FETCHES
+            # A loop that has once surprised the fast path keeps its hook.
+            wait = math.inf if self.hooks.spare_hook else _STEPS_TO_RELY_ON_FETCHES
+            until = self.steps.number + wait
             self._needs_forward_until = max(self._needs_forward_until, until)
             self.hooks.resume_forward_hook()
         self._hint_ns = None
