@@ -61,6 +61,16 @@ class _Span(hot_path.Marker, Block):
             origin(exception).setdefault("phase", clip(self._shown))
 
 
+class _IdleBlock(Block):
+    """What compiled code enters while nothing is measured."""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
+        return None
+
+
 def _text(name: object) -> str:
     try:
         return str(getattr(name, "name", name))
@@ -88,7 +98,7 @@ def _cached(cache: dict[str, Block], create: Callable[[str], Block], given: obje
     return block
 
 
-@hot_path.cached_in(_phases)
+@hot_path.cached_in(_phases, idle=_IdleBlock)
 def phase(name: str) -> Block:
     """Returns a context manager and decorator that marks time that is not training.
 
@@ -98,7 +108,7 @@ def phase(name: str) -> Block:
     return _cached(_phases, _new_phase, name)
 
 
-@hot_path.cached_in(_sections)
+@hot_path.cached_in(_sections, idle=_IdleBlock)
 def section(name: str) -> Block:
     """Returns a context manager and decorator that times a part of a step. It stays productive.
 

@@ -9,7 +9,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Mapping
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from recorders.capture import python_writer
@@ -68,13 +68,18 @@ def _like(original: _F, wrapper: Any) -> _F:
     return cast(_F, functools.update_wrapper(wrapper, original))
 
 
-def _traceable(original: _F, wrapper: Any) -> _F:
-    """Like `_like`, and has `torch.compile` trace the original, which may do nothing at all."""
+def _traced_as(traced: Callable[..., Any], function: _F) -> _F:
+    """Has `torch.compile` trace a Python function in place of the function, and returns that."""
     # Older releases of PyTorch read the first of these, and newer ones the other two.
-    vars(wrapper).update(
-        _torchdynamo_inline=original, __script_if_tracing_wrapper=True, __original_fn=original
+    vars(function).update(
+        _torchdynamo_inline=traced, __script_if_tracing_wrapper=True, __original_fn=traced
     )
-    return _like(original, wrapper)
+    return function
+
+
+def _copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the same code as a function with none of the attributes."""
+    return FunctionType(function.__code__, function.__globals__)
 
 
 #: The reason is None while the C writer is in use.
@@ -84,8 +89,8 @@ record_at = python_writer.record_at
 # They pickle by these names, so a host with the other writer can load them.
 record.__module__ = record_at.__module__ = __name__
 if _extension:
-    record = _traceable(record, _extension.wrap_record(record))
-    record_at = _traceable(record_at, _extension.wrap_record_at(record_at))
+    record = _traced_as(record, _like(record, _extension.wrap_record(record)))
+    record_at = _traced_as(record_at, _like(record_at, _extension.wrap_record_at(record_at)))
 if TYPE_CHECKING or not _extension:
     Cursor = python_writer.Cursor
     Marker = python_writer.Marker
@@ -99,10 +104,15 @@ def attach(writer: python_writer.Writer | None) -> None:
     python_writer.attach(writer)
     if _extension:
         # Where a test has replaced the clock, events must agree with the rest of the library.
-        clock = time.monotonic_ns
-        _extension.attach(writer, None if isinstance(clock, BuiltinFunctionType) else clock)
+        is_replaced = not isinstance(time.monotonic_ns, BuiltinFunctionType)
+        _extension.attach(writer, _read_present_clock if is_replaced else None)
         if writer and writer.observer is not None:
             expect_observer()
+
+
+def _read_present_clock() -> int:
+    """Looks the clock up each time, since the measurement may outlast its replacement."""
+    return time.monotonic_ns()
 
 
 def expect_observer() -> None:
@@ -111,10 +121,22 @@ def expect_observer() -> None:
         _extension.expect_observer()
 
 
-def cached_in(cache: dict[str, Any]) -> Callable[[_F], _F]:
-    """Decorates a function of a name that keeps its results in `cache`, so C looks there first."""
+def cached_in(cache: dict[str, Any], *, idle: Callable[[], object]) -> Callable[[_F], _F]:
+    """Decorates a function of a name that keeps its results in `cache`, so C looks there first.
+
+    `torch.compile` can enter only a block that it has seen being made. So with no measurement it
+    gets the result of `idle`, and a model with sections still compiles and exports as one graph.
+    """
 
     def decorate(function: _F) -> _F:
-        return _like(function, _extension.wrap_cached(function, cache)) if _extension else function
+        # A function of its own, or tracing it would lead back to `traced`.
+        untraced = _extension.wrap_cached(function, cache) if _extension else _copy(function)
+
+        def traced(name: str) -> object:
+            return idle() if python_writer._writer is None else untraced(name)
+
+        if _extension:
+            function = _like(function, _extension.wrap_cached(function, cache))
+        return _traced_as(traced, function)
 
     return decorate

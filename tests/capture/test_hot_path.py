@@ -5,6 +5,7 @@ import inspect
 import pickle
 import pydoc
 import sys
+import time
 import typing
 import weakref
 from importlib.machinery import ModuleSpec
@@ -49,6 +50,19 @@ def test_record_can_be_mocked(autospec):
         measurement.record(Event.END_STEP, 1, loss=2.0)
     fake.assert_called_once_with(Event.END_STEP, 1, loss=2.0)
     assert measurement.record is record
+
+
+def test_a_clock_that_is_no_longer_the_replacement_is_not_called():
+    clock = mock.Mock(wraps=time.monotonic_ns)
+    writer = RingWriter(Ring.in_memory(64), id)
+    try:
+        with mock.patch("time.monotonic_ns", clock):
+            hot_path.attach(writer)
+        clock.side_effect = IndexError
+        record(Event.START_STEP, 7)
+    finally:
+        hot_path.attach(None)
+    assert [step for _, step, _ in RECORD.iter_unpack(writer.ring.take(0, 64)[1])] == [7]
 
 
 def test_a_function_imported_early_follows_each_new_measurement():
