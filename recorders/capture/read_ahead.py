@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
+from types import CodeType
 from typing import Any
 
 
@@ -14,7 +15,7 @@ class ReadAhead:
     def __init__(self, *names: str) -> None:
         """Takes the modules' names, each after those that it imports."""
         specs: list[Any] = [importlib.util.find_spec(name) for name in names]
-        self._modules = [(spec, spec.loader.get_code(spec.name)) for spec in specs]
+        self._modules = [(spec, _code_of(spec)) for spec in specs]
 
     def ensure_imported(self) -> None:
         """Imports them as usual, or else from the code that was read."""
@@ -22,7 +23,15 @@ class ReadAhead:
             try:
                 importlib.import_module(spec.name)
             except (ImportError, OSError):
+                if code is None:
+                    raise
                 module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
                 exec(code, vars(module))
                 package, _, name = spec.name.rpartition(".")
                 setattr(sys.modules[package], name, module)
+
+
+def _code_of(spec: Any) -> CodeType | None:
+    """Returns None if the loader gives no code, as those of bundlers and import hooks need not."""
+    get_code = getattr(spec.loader, "get_code", None)
+    return get_code(spec.name) if get_code else None
