@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 import click
 
@@ -22,7 +23,7 @@ from recorders.cli._options import (
 from recorders.cli._reading import open_reader, reading_options
 from recorders.errors import JournalError
 from recorders.runs.directory import answer_for_each_run
-from recorders.runs.fleet import run_facts
+from recorders.runs.fleet import facts_of_each_run
 from recorders.runs.period import Period
 from recorders.runs.reader import Question
 
@@ -76,14 +77,14 @@ def command(
     if [as_json, suspects, html == "-"].count(True) > 1:
         raise click.UsageError("Only one of --json, --suspects and --html - can print at a time.")
     period = Period(since=since, until=until, exclude=exclude, rates=rates)
-    question = Question(reduce=run_facts, period=period)
+    question = Question(reduce=facts_of_each_run, period=period)
     with (
         open_reader(
             read_all=read_all, no_cache=no_cache, worker_count=worker_count, ray=ray
         ) as reader,
         progress("Reading runs") as advance,
     ):
-        facts, unreadable = answer_for_each_run(reader, directory, question, advance)
+        facts, unreadable = answer_for_each_run(reader, directory, question, advance, nested=True)
     for message in unreadable.values():
         click.echo(f"Left out: {printable(message)}", err=True)
     if not facts:
@@ -91,7 +92,11 @@ def command(
             f"No run in {printable(directory)} could be read. Give the directory that holds the "
             "runs, which is `runs` unless the jobs set `dir`."
         )
-    runs = [run for run in facts.values() if run is not None]
+    runs = [
+        replace(run, name=f"{name} (earlier {earlier})" if earlier else name)
+        for name, runs_of_name in facts.items()
+        for earlier, run in runs_of_name.items()
+    ]
     for run in runs:
         if run.is_estimated:
             click.echo(f"Warning: {printable(run.name)}: {ESTIMATED_WARNING}", err=True)

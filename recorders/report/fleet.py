@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from recorders.analysis.fleet.suspects import Machine
-from recorders.analysis.fleet.totals import Fleet
+from recorders.analysis.fleet.totals import WEEK, Fleet
 from recorders.report.formatting import amount, count, moment, percent
 from recorders.report.screen import Column, Screen, joined
 from recorders.summary.findings import ROOT_CAUSES
@@ -27,6 +27,8 @@ class Table:
     headings: Sequence[str]
     #: Each figure is its text, and the number to sort it by.
     rows: Sequence[tuple[str, Sequence[tuple[str, float]]]]
+    #: Whether the rows are in order of time, so that the last ones matter most.
+    ends_with_latest: bool = False
 
 
 def headline(fleet: Fleet) -> str:
@@ -111,6 +113,7 @@ def tables(fleet: Fleet) -> Iterator[Table]:
                 )
                 for group in groups
             ],
+            ends_with_latest=key == WEEK,
         )
     for noun, machines in (("host", fleet.hosts), ("GPU", fleet.gpus)):
         yield Table(
@@ -144,6 +147,8 @@ def print_fleet(fleet: Fleet, console: Console, *, everything: bool = False) -> 
         if not table.rows:
             continue
         shown = table.rows[: None if everything else _TERMINAL_ROWS]
+        if table.ends_with_latest:
+            shown = table.rows[-len(shown) :]
         columns = [Column(table.headings[0], flexible=True)]
         columns += [Column(heading, "right") for heading in table.headings[1:]]
         rows = [[name, *(text for text, _ in figures)] for name, figures in shown]

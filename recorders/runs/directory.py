@@ -18,6 +18,8 @@ from recorders.runs.reader import Answer, LazyRun, Progress, Question, Reader, R
 from recorders.runs.run import Location
 from recorders.runs.workers.base import ClusterError, Workers, unseen_directory_error, work_clock
 
+#: Runs are looked for this many levels below a directory.
+MAX_DEPTH = 4
 #: A run with this many files is not left to one worker, since several could use up the memory.
 _LARGE_RUN_FILES = 4096
 _LISTINGS_AT_ONCE = 16
@@ -33,7 +35,12 @@ class _Task(NamedTuple):
 
 
 def answer_for_each_run(
-    reader: Reader, directory: Location, question: Question[Result], progress: Progress
+    reader: Reader,
+    directory: Location,
+    question: Question[Result],
+    progress: Progress,
+    *,
+    nested: bool = False,
 ) -> tuple[dict[str, Result], dict[str, str]]:
     """Return the answer for each run by its name, and the errors by location.
 
@@ -42,6 +49,8 @@ def answer_for_each_run(
         directory: The directory that holds the runs.
         question: What to work out.
         progress: Takes the number of runs done and of all runs.
+        nested: Search as `watch` does: also in folders that are not runs, and in no hidden one.
+            A run's name is then its path below the directory.
 
     Raises:
         JournalError: The directory cannot be listed.
@@ -52,6 +61,42 @@ def answer_for_each_run(
         stores = parent.children()
     except OSError as error:
         raise JournalError(f"Cannot list {parent.location}: {error}") from error
+    root = parent.location.rstrip("/") + "/"
+    results = {}
+    errors = {}
+    seen = {parent.location}
+    level = [("", store) for store in stores]
+    levels = MAX_DEPTH if nested else 1
+    for depth in range(1, levels + 1):
+        names = {}
+        for folder, store in level:
+            location = store.location
+            last_part = location.rpartition("/")[2]
+            if location not in seen and not (nested and last_part.startswith(".")):
+                seen.add(location)
+                is_below = nested and location.startswith(root)
+                names[store] = location.removeprefix(root) if is_below else folder + last_part
+        outcomes = _outcomes(reader, list(names), question, progress)
+        level = []
+        for store, name in names.items():
+            outcome = outcomes[store]
+            if isinstance(outcome, Answer):
+                # Links that lead out of the directory may end in the same name.
+                results[store.location if name in results else name] = outcome.result
+            elif outcome:
+                errors[store.location] = outcome
+            elif depth < levels:
+                try:
+                    level += [(f"{name}/", child) for child in store.children()]
+                except OSError as error:
+                    errors[store.location] = f"Cannot list {store.location}: {error}"
+    return results, errors
+
+
+def _outcomes(
+    reader: Reader, stores: Sequence[Store], question: Question[Any], progress: Progress
+) -> dict[Store, _Outcome]:
+    """Return what each directory came to, from the cache where it can answer."""
     outcomes: dict[Store, _Outcome] = {}
 
     def show_progress(*_: int) -> None:
@@ -74,16 +119,7 @@ def answer_for_each_run(
         if isinstance(outcome, Answer):
             run.keep(question, outcome)
         show_progress()
-
-    results = {}
-    errors = {}
-    for store in stores:
-        outcome = outcomes[store]
-        if isinstance(outcome, Answer):
-            results[store.location.rpartition("/")[2]] = outcome.result
-        elif outcome:
-            errors[store.location] = outcome
-    return results, errors
+    return outcomes
 
 
 def _map_stores(

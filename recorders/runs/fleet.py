@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
@@ -23,6 +25,28 @@ _SLURM_LABELS = {
     "slurm.job_name": "SLURM_JOB_NAME",
 }
 _WEEK = timedelta(weeks=1)
+#: The libraries through which a fault of an accelerator or of the interconnect reaches a program.
+_HARDWARE_LIBRARIES = re.compile(
+    r"CUDA|CUBLAS|CUDNN|cuDNN|NCCL|RCCL|\bHIP\b|\bTPU\b|Xla|XLA|[Gg]loo|UCX|NET/|IBV_|ibv_|mlx5"
+)
+#: Signals that a user or a launcher sends.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+def facts_of_each_run(run: Run, period: Period) -> dict[int, RunFacts]:
+    """Returns the facts about all runs that used one name, by how far back each one is."""
+    found = {}
+    while attempts := run.leader_ledger.attempts:
+        if period.since is not None and period.since > attempts[-1].timeline.epoch(
+            attempts[-1].until
+        ):
+            break
+        if facts := run_facts(run, period):
+            found[run.earlier_runs] = facts
+        if run.leader_ledger.period[0] == -math.inf:
+            break
+        run = run.earlier()
+    return found
 
 
 def run_facts(run: Run, period: Period) -> RunFacts | None:
@@ -31,9 +55,10 @@ def run_facts(run: Run, period: Period) -> RunFacts | None:
     if summary.start is None or summary.end is None or not summary.attempts:
         return None
     labels = {key: value_text(value) for key, value in flatten(summary.metadata)}
+    variables = run.leader_ledger.attempts[-1].timeline.job.variables
     for label, variable in _SLURM_LABELS.items():
-        if variable in run.leader.variables:
-            labels[label] = run.leader.variables[variable]
+        if variable in variables:
+            labels[label] = variables[variable]
     return RunFacts(
         name=run.name,
         outcome=summary.outcome,
@@ -112,6 +137,7 @@ def _incident_losses(run: Run, summary: Summary) -> Iterator[Loss]:
             accelerator_hours=incident.accelerator_hours,
             is_incident=True,
             is_failure=incident.kind != "stall",
+            is_software=finding is not None and _may_be_software(run, finding),
             message=finding.message if finding else description,
         )
 
@@ -137,6 +163,7 @@ def _slowness_losses(run: Run, period: Period, summary: Summary) -> Iterator[Los
             accelerator_hours=seconds * attempt.accelerators / 3600,
             is_incident=False,
             is_failure=False,
+            is_software=_may_be_software(run, finding),
             message=finding.message,
         )
 
@@ -153,6 +180,23 @@ def _share_within(run: Run, period: Period, summary: Summary, finding: Finding) 
         return float(sum(period.included_seconds(*part) for part in inside) / length)
     whole_seconds = Period(rates=period.rates).summary(run).slow_step_seconds
     return summary.slow_step_seconds / whole_seconds if whole_seconds else 1.0
+
+
+def _may_be_software(run: Run, finding: Finding) -> bool:
+    """Returns whether the program or a service explains a finding that has no clearer cause."""
+    if finding.action == "exclude_host" or finding.root_cause not in ("unknown", "network"):
+        return False
+    details = finding.details
+    if finding.kind in ("hang", "straggler"):
+        # The leader logs, evaluates and saves while the others wait.
+        is_leader = (finding.role, finding.rank) == run.leader_key
+        return finding.root_cause == "unknown" and is_leader and not details.get("whole_host")
+    text = " ".join([str(details.get("message", "")), *finding.evidence])
+    has_ended_itself = "type" in details or "code" in details
+    is_stopped = details.get("signal") in _STOP_SIGNALS
+    if details.get("signal") and not is_stopped:
+        return False
+    return (has_ended_itself or is_stopped) and not _HARDWARE_LIBRARIES.search(text)
 
 
 def _blamed_host(run: Run, attempt: Attempt, finding: Finding | None) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -78,6 +79,13 @@ class Run:
             raise JournalError(f"Cannot read {self.store.location}: {error}") from error
         return self
 
+    def earlier(self) -> Run:
+        """Return the run that had this name before, from the same reading. It may be empty."""
+        run = copy.copy(self)
+        run.earlier_runs += 1
+        run._ranks = None
+        return run
+
     def answer(self, question: Callable[[Run], _Answer]) -> _Answer:
         """Return `question(self)`. If it meets damage behind a digest, read that and ask again."""
         for _ in range(_MAX_UNUSABLE_DIGESTS):
@@ -138,6 +146,8 @@ class Run:
         self, since: Moment, until: Moment, exclude: list[Interval], rates: dict[str, float | None]
     ) -> Summary:
         leader = self.leader
+        if self.earlier_runs and self.leader_ledger.attempts:
+            leader = self.leader_ledger.attempts[-1].timeline.job
         warnings = [warning for process in self.processes for warning in process.warnings()]
         if len(warnings) > _MAX_DAMAGE_WARNINGS:
             warnings[_MAX_DAMAGE_WARNINGS:] = ["More journals are damaged."]

@@ -1,6 +1,7 @@
 """`recorders fleet`, on imported runs whose figures are known."""
 
 import json
+import shutil
 from pathlib import Path
 
 import duckdb
@@ -63,6 +64,40 @@ def test_a_host_is_a_suspect_for_its_own_faults_and_not_for_bugs(runs):
         "spare": (0, False, pytest.approx(120 / 3600)),
     }
     assert invoke("fleet", "runs", "--suspects").stdout == "bad\n"
+
+
+def test_runs_in_folders_count_once_and_hidden_ones_do_not():
+    for name in ("base", "vision/base", "speech/2026/base", ".trash/base", ".old"):
+        add_run(name, 0, "good")
+    Path("runs/latest").symlink_to("vision/base")
+    Path("runs/vision/loop").symlink_to("..")
+    assert fleet("--parquet", "tables")["accelerator_hours"] == pytest.approx(180)
+    names = duckdb.sql("SELECT run FROM 'tables/runs.parquet' ORDER BY run").fetchall()
+    assert names == [("base",), ("speech/2026/base",), ("vision/base",)]
+
+
+def test_every_run_that_used_a_name_counts_with_its_own_labels():
+    for day, team in enumerate(("a", "b", "c")):
+        start = day * DAY
+        lines = [line(start, "START_JOB", metadata={"team": team}), *steps(start, 1, 60)]
+        imported([*lines, line(start + 60, "END_JOB")], f"parts/{team}")
+        shutil.copytree(f"parts/{team}", "runs/nightly", dirs_exist_ok=True)
+
+    def hours(*options):
+        groups = fleet("--group-by", "team", *options)["groups"]["team"]
+        return {group["value"]: round(group["accelerator_hours"]) for group in groups}
+
+    assert hours() == {"a": 60, "b": 60, "c": 60}
+    assert hours("--since", T0 + 20) == {"a": 40, "b": 60, "c": 60}
+    assert hours("--since", T0 + DAY + 30) == {"b": 30, "c": 60}
+    assert hours("--until", T0 + DAY + 10) == {"a": 60, "b": 10}
+
+
+def test_the_terminal_shows_the_latest_weeks():
+    for week in range(13):
+        imported([line(week * 7 * DAY, "START_JOB"), *steps(week * 7 * DAY, 1, 1)], f"runs/{week}")
+    shown = invoke("fleet", "runs").stdout
+    assert "2026-03-23" in shown and "2025-12-29" not in shown
 
 
 def test_groups_by_a_metadata_key_and_by_week(runs):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.jsonl_runs import T0, imported, invoke, line, steps, summary
+from tests.support.jsonl_runs import T0, imported, invoke, line, sectioned, steps, summary
 
 DAY = 86400
 SEGFAULT = {"event": "EXIT", "details": {"signal": "SIGSEGV"}}
@@ -55,6 +55,46 @@ def test_a_failure_that_singles_out_no_host_counts_against_none(ranks):
 def test_an_unexplained_crash_counts_against_the_host_where_it_began():
     add_failed_runs(("n0", 23, STOPPED), ("n1", 20.5, SEGFAULT))
     assert invoke("fleet", "runs", "--suspects").stdout == "n1\n"
+
+
+def raised(kind, message):
+    return {"event": "FAILURE", "details": {"type": kind, "message": message}}
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param(raised("RuntimeError", "my check did not pass"), id="an unknown exception"),
+        pytest.param({"event": "EXIT", "details": {"code": 1}}, id="an exit code"),
+        pytest.param({"event": "EXIT", "details": {"signal": "SIGINT"}}, id="an interrupt"),
+        pytest.param(raised("ConnectionError", "Max retries exceeded"), id="a failed download"),
+    ],
+)
+def test_a_program_that_ends_itself_on_one_host_is_no_fault_of_that_host(how):
+    add_failed_runs(("n0", 23, STOPPED), ("n1", 20.5, how))
+    found = fleet()
+    assert (found["failures"]["hardware"], sum(found["failures"].values())) == (0, 2)
+    assert not any(host["failures"] or host["suspect"] for host in found["hosts"])
+
+
+def test_an_exception_from_the_interconnect_is_a_hardware_failure():
+    how = raised("RuntimeError", "NET/IB: Got completion with error 12, IBV_WC_RETRY_EXC_ERR")
+    add_failed_runs(("n0", 23, STOPPED), ("n1", 20.5, how))
+    assert fleet()["failures"]["hardware"] == 2
+
+
+@pytest.mark.parametrize(("slow_rank", "counted"), [(0, {}), (2, {"n1": 1})])
+def test_a_slow_rank_counts_against_its_host_unless_it_is_the_leader(slow_rank, counted):
+    lines = []
+    for rank in range(4):
+        work = 0.8 if rank == slow_rank else 0.5
+        own = [line(0, "START_JOB", host=f"n{rank // 2}")]
+        own += [*sectioned(100, forward=work, sync=0.9 - work), line(100, "END_JOB")]
+        lines += [{**item, "rank": rank} for item in own]
+    imported(lines)
+    found = fleet()
+    assert [cause["slow_findings"] for cause in found["causes"]] == [1]
+    assert {h["host"]: h["slow_findings"] for h in found["hosts"] if h["slow_findings"]} == counted
 
 
 def test_a_hosts_hours_leave_out_excluded_intervals():

@@ -54,6 +54,8 @@ class Loss:
     is_incident: bool
     #: True if it ended an attempt or sent the job back to a checkpoint.
     is_failure: bool
+    #: True if the program, its user or a service that it calls explains it as well as a machine.
+    is_software: bool = False
     message: str
 
 
@@ -72,7 +74,7 @@ class HostUse:
 class RunFacts:
     """One run."""
 
-    #: The name of its directory, which no other run of the fleet has.
+    #: Its path below the fleet's directory, which no other run of the fleet has.
     name: str
     outcome: str
     start: float

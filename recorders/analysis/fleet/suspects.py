@@ -84,7 +84,7 @@ def judge_gpus(runs: Sequence[RunFacts]) -> list[Machine]:
 
 
 def _may_be_a_machines_fault(loss: Loss) -> bool:
-    return loss.root_cause in _MACHINE_CAUSES
+    return loss.root_cause in _MACHINE_CAUSES and not loss.is_software
 
 
 def _judge(

@@ -92,7 +92,7 @@ def add_up_fleet(runs: Sequence[RunFacts], keys: Sequence[str] = ()) -> Fleet:
     """
     whole = total_use(None, [(run, week) for run in runs for week in run.weeks])
     losses = [loss for run in runs for loss in run.losses]
-    counts = Counter(_CLASS_BY_CAUSE.get(x.root_cause, "other") for x in losses if x.is_failure)
+    counts = Counter(_failure_class(loss) for loss in losses if loss.is_failure)
     failures = {name: counts[name] for name in FAILURE_CLASSES}
     thousands = whole.accelerator_hours / 1000
     attempts = [attempt for run in runs for attempt in run.attempts]
@@ -130,6 +130,10 @@ def total_use(value: str | None, uses: Sequence[tuple[RunFacts, WeekUse]]) -> Gr
         goodput=productive / hours if hours else None,
         effective_goodput=(productive - slow) / hours if hours else None,
     )
+
+
+def _failure_class(loss: Loss) -> str:
+    return "other" if loss.is_software else _CLASS_BY_CAUSE.get(loss.root_cause, "other")
 
 
 def _groups(runs: Sequence[RunFacts], key: str) -> tuple[Group, ...]:

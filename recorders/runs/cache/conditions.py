@@ -73,6 +73,8 @@ def conditions_of(run: Run, replies: Iterable[SchedulerReply]) -> Conditions | N
         for attempt in run.leader_ledger.attempts
         for mono_ns in (attempt.start.time - attempt.gap, attempt.until)
     ]
+    # A result may cover the earlier runs under the same name too.
+    edges += [own.epoch(attempt.start.time) for own in timelines for attempt in own.state.attempts]
     return Conditions(
         start=min(edges, default=0.0) - _MARGIN_SECONDS,
         end=max(edges, default=0.0) + _MARGIN_SECONDS,

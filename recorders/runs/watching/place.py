@@ -13,12 +13,11 @@ from recorders.journal import file_names
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
 from recorders.journal.stores.locations import is_url
+from recorders.runs.directory import MAX_DEPTH
 from recorders.runs.watching.budget import Budget
 from recorders.runs.watching.followed_run import FollowedRun
 from recorders.runs.watching.status import RunStatus
 
-#: Runs are looked for this many levels below the watched directory.
-MAX_DEPTH = 4
 #: For this long after its end, a run is likely to restart, and is watched as closely as before.
 _ACTIVE_SECONDS = 600.0
 #: A directory is listed this often even if its modification time stands still. A rank that was
