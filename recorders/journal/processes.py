@@ -23,6 +23,9 @@ _STACKS_BYTES = 32768
 _REQUESTS_AT_ONCE = 32
 #: A smaller run is read whole. That is quick, and finds damage wherever it is.
 LARGE_RUN_BYTES = 64 << 20
+#: A reader that follows a run for days begins again at a journal's digest each time that the
+#: journal has grown by this much, so that its memory does not grow with the steps.
+REOPEN_BYTES = 2 << 20
 #: How faulthandler words each fatal signal.
 _FATAL = {
     "Segmentation fault": "SIGSEGV",
@@ -43,6 +46,8 @@ class Process:
         #: What faulthandler last wrote for it.
         self.stacks = ""
         self.stacks_size = 0
+        #: The size of its journal when that was last opened at a digest, or when that was tried.
+        self.opened_size = 0
         self._exit: Entry | None = None
 
     @property
@@ -133,6 +138,7 @@ class Processes:
         ring_dirs: Sequence[str] = (),
         bounded: bool = False,
         use_digests: bool = False,
+        reopens: bool = False,
         read_elsewhere: ReadElsewhere | None = None,
     ) -> None:
         """Reads nothing yet.
@@ -144,9 +150,11 @@ class Processes:
             bounded: Whether the timelines forget the detail of old steps.
             use_digests: Whether a large run's journals are opened at their digests. A timeline
                 may then raise `UnusableDigestError`, and the next refresh reads its journal whole.
+            reopens: Whether any journal is opened at its digest after each `REOPEN_BYTES`.
             read_elsewhere: Is offered the processes of which nothing has been read yet.
         """
         self._use_digests = use_digests
+        self._reopens = reopens
         self._read_elsewhere = read_elsewhere
         #: The stems of the processes whose digests have proved unusable.
         self._read_whole: set[str] = set()
@@ -216,6 +224,8 @@ class Processes:
         digested = set()
         for stem, sizes in listed.items():
             process = self._process(stem + file_names.JOURNAL)
+            if self._reopens and stem not in self._read_whole:
+                self._reopen(process, stem + file_names.JOURNAL, sizes)
             files[process] = process.look_at(sizes)
             if self._use_digests and is_large and stem not in self._read_whole:
                 digested.add(process)
@@ -248,6 +258,20 @@ class Processes:
         else:
             for process in files:
                 read(process)
+
+    def _reopen(self, process: Process, name: str, sizes: Mapping[str, int]) -> None:
+        """Gives the process a reader that begins at its last digest, if that is due."""
+        size = sizes.get(name, 0)
+        if size - process.opened_size < REOPEN_BYTES:
+            return
+        process.opened_size = size
+        old = process.reader
+        # A new reader would not know of damage, or of an end that is in no journal.
+        if old.files and (old.has_damage or old.timeline.now is None):
+            return
+        reader = ProcessReader(self.store, name, self._location.rpartition("/")[2])
+        if reader.skip_to_digest(sizes, self._location):
+            process.reader = reader
 
     def _observe(self, process: Process, found: ring_recovery.FoundRing | None, clock: str) -> None:
         """Tells the process's timeline whether it still runs."""

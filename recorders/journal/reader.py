@@ -114,6 +114,11 @@ class ProcessReader:
         return self._history is not None and self._history.has_failed
 
     @property
+    def has_damage(self) -> bool:
+        """Whether any bytes before its last intact frame were skipped."""
+        return bool(self._damage)
+
+    @property
     def has_tail(self) -> bool:
         return any(name.endswith(file_names.TAIL) for name in self.files)
 
@@ -323,7 +328,7 @@ class ProcessReader:
         self._intact[name] = end
         journal = name.endswith(file_names.JOURNAL)
         gone = self._dropped
-        if frame.kind == format.BATCH and self._history and self._anchor and self._trust_rollups:
+        if frame.kind == format.BATCH and self._anchor and self._trust_rollups:
             self._dropped = None
             self._saved = max(self._saved, batch.first + len(batch))
             self._queue(batch)

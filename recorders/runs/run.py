@@ -45,6 +45,7 @@ class Run:
         *,
         earlier_runs: int = 0,
         read_all: bool = False,
+        reopens: bool = False,
         read_elsewhere: ReadElsewhere | None = None,
     ) -> None:
         """Read nothing yet.
@@ -54,13 +55,14 @@ class Run:
             earlier_runs: How far to go back among the runs that used this name.
             read_all: Read every byte. Otherwise a large run is read from its journals' ends, and
                 the rest on demand, so what looks into a timeline should go through `answer`.
+            reopens: Begin again at a journal's end as it grows, to follow a run for days.
             read_elsewhere: Has other processes share the reading of the journals.
         """
         self.store = open_store(location) if isinstance(location, str | os.PathLike) else location
         self.earlier_runs = earlier_runs
         self.read_all = read_all
         self._reader = Processes(
-            self.store, use_digests=not read_all, read_elsewhere=read_elsewhere
+            self.store, use_digests=not read_all, reopens=reopens, read_elsewhere=read_elsewhere
         )
         #: Every process that has a journal here, those of earlier runs too.
         self.processes: list[Process] = []

@@ -242,17 +242,18 @@ class DigestedTimeline(Timeline):
     def parts(self) -> Pieces:
         return self.columns()[1]
 
-    def columns(self) -> tuple[array[int], Pieces]:
-        unread_count = self._columns.first_index - self._first_row
-        rollups = self._unread(self._first_row)
+    def columns(self, start: int = 0) -> tuple[array[int], Pieces]:
+        start = max(start, self._first_row)
+        unread_count = self._columns.first_index - start
+        rollups = self._unread(start)
         if not rollups or self._is_trimmed or unread_count <= _KEPT_STEPS:
             self._hold(rollups)
-            return self.owns(), super().parts()
+            return self.owns(start), super().parts()
         earlier = _columns_of(rollups)
         pieces = earlier.parts({})
         for name, later in super().parts().items():
             pieces.setdefault(name, []).extend(later)
-        return earlier.self_ns(self._first_row, earlier.end_index, ()) + super().owns(), pieces
+        return earlier.self_ns(start, earlier.end_index, ()) + super().owns(start), pieces
 
     def _parts_of_step(self, index: int) -> list[tuple[str, float]]:
         def fetch() -> list[tuple[str, float]]:

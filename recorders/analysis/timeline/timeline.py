@@ -402,9 +402,12 @@ class Timeline:
         """
         return self._columns.parts(self._fresh_parts())
 
-    def columns(self) -> tuple[array[int], Pieces]:
-        """Return `owns()` and `parts()`, with one pass over whatever is not in memory."""
-        return self.owns(), self.parts()
+    def columns(self, start: int = 0) -> tuple[array[int], Pieces]:
+        """Return `owns(start)` and `parts()`, with one pass over whatever is not in memory.
+
+        The parts of the steps before that index may be left out.
+        """
+        return self.owns(start), self.parts()
 
     def long_section(self, index: int, least_ns: int) -> str | None:
         """Return the first section that once took at least that long in a step that is kept."""

@@ -39,7 +39,7 @@ class FollowedRun:
     def __init__(
         self, store: Store, name: str, summaries: Budget, entries_since_epoch_ns: int | None
     ) -> None:
-        self._run = Run(store)
+        self._run = Run(store, reopens=True)
         self._name = name
         self._location = store.location
         self._summaries = summaries
@@ -96,6 +96,9 @@ class FollowedRun:
 
     def _summarize(self) -> RunStatus:
         began_cpu = time.thread_time()
+        if self._status:
+            # A journal that was opened again would have all its steps fetched.
+            forget_old_steps(self._run, _KEPT_ROWS)
         status = RunStatus(
             name=self._name,
             location=self._location,

@@ -26,6 +26,8 @@ Mask = NDArray[np.bool_]
 _CELLS = 8_000_000
 _COLUMNS = 32_768
 _KEPT_CELLS = 4_000_000
+#: A rank's steps before the first that is compared are passed over if there are this many.
+_LEAST_SKIPPED_STEPS = 1024
 #: Multiples of the golden ratio, less their whole part, are spread evenly and never repeat.
 _GOLDEN_FRACTION = 0.6180339887
 _SERIES = 4
@@ -103,9 +105,16 @@ class _Steps:
 
     def parts(self, index: Integers) -> dict[str, Floats]:
         """Data loading, each section, and under `STEP` the rest of the step."""
-        count = len(self.rows)
-        self_ns, recorded = self._timeline.columns()
-        owns = np.frombuffer(self_ns, np.int64)[self._first - self._timeline.first_row :][:count]
+        # `watch` compares only the latest steps, so the leader's earlier ones need not be fetched.
+        skipped = int(index[index >= 0].min(initial=len(self.rows)))
+        if _LEAST_SKIPPED_STEPS <= skipped < len(self.rows):
+            index = np.where(index < 0, index, index - skipped)
+        else:
+            skipped = 0
+        first = self._first + skipped
+        count = len(self.rows) - skipped
+        self_ns, recorded = self._timeline.columns(first)
+        owns = np.frombuffer(self_ns, np.int64)[:count]
         found: dict[str, Floats] = {LOADING: np.zeros(count)}
         timed = np.zeros(count, bool)
         for name, pieces in recorded.items():
@@ -113,8 +122,8 @@ class _Steps:
                 continue
             rows = np.concatenate([np.frombuffer(p.rows, np.intc) + np.int64(b) for b, p in pieces])
             lengths = np.concatenate([np.frombuffer(p.nanoseconds, np.float32) for _, p in pieces])
-            inside = (rows >= self._first) & (rows < self._first + count)
-            rows = rows[inside] - self._first
+            inside = (rows >= first) & (rows < first + count)
+            rows = rows[inside] - first
             found[name] = np.bincount(rows, lengths[inside], count) / 1e9
             timed[rows] |= name == SECTION + SYNC if SECTION + SYNC in recorded else name != LOADING
         sections = [name for name in found if name != LOADING]
