@@ -114,7 +114,7 @@ class FindingCommand:
     def _run(self, call: _Call) -> str | None:
         """Runs the command unless some watcher has, and returns what went wrong."""
         # The marker comes first: a command that drains a host must not run twice.
-        if not call.markers.add_if_first(call.finding.id):
+        if not call.markers.add_if_first(_key(call.finding)):
             return None
         facts = {"run": call.run, "run_dir": call.run_dir, "metadata": call.metadata}
         text = json.dumps(strict_json({**asdict(call.finding), **facts}))
@@ -148,6 +148,8 @@ class _FindingRecorder(ManyRunsRecorder):
     def __init__(self, command: FindingCommand) -> None:
         self._command = command
         self._markers: Markers | None = None
+        #: The ids of the findings that were old at first sight, and the keys of those handed on.
+        self._old: set[str] = set()
         self._seen: set[str] = set()
 
     def for_run(self) -> Recorder:
@@ -157,9 +159,9 @@ class _FindingRecorder(ManyRunsRecorder):
         summary = update.summary
         if self._markers is None:
             self._markers = self._command.markers(update.run_dir)
-            self._seen = {f.id for f in summary.findings if is_old(f, summary, MAX_AGE_SECONDS)}
+            self._old = {f.id for f in summary.findings if is_old(f, summary, MAX_AGE_SECONDS)}
         for finding in by_urgency(summary.findings):
-            if finding.id in self._seen:
+            if finding.id in self._old or _key(finding) in self._seen:
                 continue
             call = _Call(
                 finding=finding,
@@ -169,7 +171,12 @@ class _FindingRecorder(ManyRunsRecorder):
                 markers=self._markers,
             )
             if self._command.submit(call):
-                self._seen.add(finding.id)
+                self._seen |= {finding.id, _key(finding)}
+
+
+def _key(finding: Finding) -> str:
+    """Returns what the command runs once for. A host is often blamed only by later evidence."""
+    return f"{finding.id}/{finding.host}" if finding.action == "exclude_host" else finding.id
 
 
 def _split(command: str) -> list[str]:

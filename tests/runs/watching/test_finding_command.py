@@ -6,6 +6,7 @@ import shlex
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,13 @@ def test_a_finding_runs_the_command_once_even_for_a_second_watcher(is_writable):
     for _ in range(2):
         watch(APPEND, update(crash()), update(crash()))
     assert len(calls()) == 1
+
+
+def test_a_finding_that_comes_to_blame_its_host_runs_the_command_once_more():
+    blaming = replace(crash(), action="exclude_host")
+    for _ in range(2):
+        watch(APPEND, update(crash()), update(blaming), update(blaming), update(crash()))
+    assert sorted(call["action"] for call in calls()) == ["exclude_host", "none"]
 
 
 def test_an_old_finding_is_not_news():
