@@ -122,6 +122,8 @@ def _describe(result: Compaction, *, dry_run: bool) -> str:
             f"and the run {'would go' if dry_run else 'went'} from {size(result.bytes_before)} to "
             f"{size(result.bytes_after)}"
         )
+    if result.dropped_events and result.bytes_after > result.bytes_before:
+        text += ", since the trends and totals take more room than the events did"
     if result.running:
         text += f"; {count(result.running, 'journal')} still in use"
     return f"{_name(result.location)}: {text}."

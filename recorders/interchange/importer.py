@@ -20,6 +20,7 @@ from recorders.interchange.jsonl import LineReader
 from recorders.interchange.merge import Draft, Known
 from recorders.job.run_name import check_run_name
 from recorders.journal import file_names, format
+from recorders.journal.markers import marked_busy
 from recorders.journal.stores.base import Store
 from recorders.journal.writer import journal_bytes
 
@@ -177,9 +178,13 @@ def convert(data: bytes, run: str = "imported") -> dict[str, bytes]:
 def commit(runs: Iterable[tuple[Store, Mapping[str, bytes]]]) -> None:
     """Writes each run's files. If one write fails, undoes the others and raises JournalError."""
     undo: list[tuple[Store, str, bytes]] = []
+    markers = contextlib.ExitStack()
     try:
         for store, files in runs:
             sizes = store.files()
+            if files.keys() & sizes.keys():
+                markers.enter_context(marked_busy(store, "import"))
+                sizes = store.files()
             for name, data in files.items():
                 before = store.read(name, 0, sizes[name]) if sizes.get(name) else b""
                 undo.append((store, name, before))
@@ -191,6 +196,8 @@ def commit(runs: Iterable[tuple[Store, Mapping[str, bytes]]]) -> None:
         if isinstance(error, OSError):
             raise _refusal(f"Cannot write to {store.location}: {error}") from error
         raise
+    finally:
+        markers.close()
 
 
 def _put(store: Store, name: str, data: bytes) -> None:

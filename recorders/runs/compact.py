@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from recorders.errors import JournalError
-from recorders.journal import file_names
+from recorders.journal import file_names, format
 from recorders.journal.compacted.drop import DropPlan
 from recorders.journal.compacted.local_files import Changed, remove_drafts
 from recorders.journal.compacted.rewrite import StoredJournal, files_by_journal
+from recorders.journal.markers import marked_busy
 from recorders.journal.processes import Processes
 from recorders.journal.stores import open_store
 from recorders.journal.stores.compacted import CompactedStore
@@ -88,7 +90,8 @@ def compact_run(
     """
     result = Compaction(location=store.location)
     try:
-        _compact(store, result, drop_before_ns, dry_run, announce, progress)
+        with contextlib.ExitStack() as markers:
+            _compact(store, result, drop_before_ns, dry_run, announce, progress, markers)
     except JournalError as error:
         result.errors.append(str(error))
     except OSError as error:
@@ -105,6 +108,7 @@ def _compact(
     dry_run: bool,
     announce: Callable[[Drop], object],
     progress: Callable[[int, int], object],
+    markers: contextlib.ExitStack,
 ) -> None:
     # Listed before their processes are looked at, so that any later write shows as a change.
     listed = files_by_journal(store.stored.files())
@@ -116,6 +120,22 @@ def _compact(
     finished = _finished_stems(store)
     result.running = sum(_stem(name) not in finished for name in journals)
     journals = {name: journal for name, journal in journals.items() if _stem(name) in finished}
+    if any(finished.values()) and not dry_run:
+        try:
+            markers.enter_context(marked_busy(store, "compact"))
+        except OSError as error:
+            raise JournalError(
+                f"Cannot compact {store.location}: {error.strerror or error}."
+            ) from error
+        # An import may have come and gone since the first listing.
+        listed = files_by_journal(store.stored.files())
+        journals = {
+            name: StoredJournal(store.stored, name, listed[name])
+            if finished[_stem(name)]
+            else journal
+            for name, journal in journals.items()
+            if name in listed
+        }
     plans: Mapping[str, DropPlan] = {}
     if drop_before_ns is not None:
         try:
@@ -159,15 +179,16 @@ def _stem(journal_name: str) -> str:
     return journal_name.removesuffix(file_names.JOURNAL)
 
 
-def _finished_stems(store: CompactedStore) -> set[str]:
+def _finished_stems(store: CompactedStore) -> dict[str, bool]:
+    """Return the stems of the processes that are over, and whether each was imported."""
     processes = Processes(store, bounded=True).refresh()
-    names = (
-        name
+    return {
+        _stem(name): process.timeline.header.origin.startswith(format.IMPORTED)
         for process in processes
         if process.timeline.liveness.now_ns is None
         for name in process.reader.files
-    )
-    return {_stem(name) for name in names if name.endswith(file_names.JOURNAL)}
+        if name.endswith(file_names.JOURNAL)
+    }
 
 
 def _compact_journal(

@@ -1,5 +1,6 @@
 """`recorders compact` changes nothing that a reader sees, whatever else is going on."""
 
+import itertools
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import pytest
 
 import recorders
 from recorders import Event, JournalError, measurement
+from recorders.cli import compact as compact_command
 from recorders.journal import file_names, format
 from recorders.journal.compacted import local_files, rewrite
 from recorders.journal.stores import open_store
@@ -212,6 +214,36 @@ def test_a_listing_that_compaction_overtakes_half_way_still_has_the_journal(monk
     assert open_store(RUN).files() == {NAME: len(DATA)}
 
 
+@pytest.mark.parametrize("overtaken_listing", [0, 1])
+def test_a_listing_in_pages_that_compaction_overtakes_has_the_whole_journal(
+    overtaken_listing, monkeypatch
+):
+    write(RUN, SCRIPT, segments=3)
+    list_files = Directory.files
+    listings = itertools.count()
+
+    def in_pages(directory, prefix=""):
+        listing = list_files(directory, prefix)
+        if next(listings) != overtaken_listing:
+            return listing
+        monkeypatch.setattr(Directory, "files", list_files)
+        compact(RUN)
+        first_page = dict(sorted(listing.items())[:2])
+        last = max(first_page)
+        return first_page | {name: size for name, size in stored(RUN).items() if name > last}
+
+    monkeypatch.setattr("recorders.journal.stores.compacted._PAGE_FILES", 2)
+    monkeypatch.setattr(Directory, "files", in_pages)
+    assert contents(RUN) == {NAME: DATA} and is_compact()
+
+
+def test_a_drop_that_makes_a_run_larger_says_so():
+    result = compacting.Compaction(
+        location=RUN, bytes_before=900, bytes_after=990, rewritten=1, dropped_events=20
+    )
+    assert "take more room" in compact_command._describe(result, dry_run=True)
+
+
 @layouts
 def test_a_watcher_keeps_its_place_and_its_answers(segments):
     write(RUN, SCRIPT, segments=segments)
@@ -308,7 +340,9 @@ def test_a_real_job_that_was_suspended_and_compacted_loses_no_step(monkeypatch):
         assert compact(RUN)["running"] == 1
         # From another host, neither the process nor its ring can be seen.
         (name,) = rewrite.files_by_journal(stored(RUN))
-        monkeypatch.setattr(compacting, "_finished_stems", lambda _: {name[: -len(".journal")]})
+        monkeypatch.setattr(
+            compacting, "_finished_stems", lambda _: {name[: -len(".journal")]: False}
+        )
         eventually(lambda: compact(RUN) and stored(RUN)[name] < 1000)
         job.send_signal(signal.SIGCONT)
         job.communicate(b"\n\n", timeout=120)

@@ -7,6 +7,7 @@ journal when it is compacted.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -34,6 +35,8 @@ from recorders.journal.stores.segments import (
 _KEPT_INDEXES = 64
 #: Each of several compactions that run at once may replace what a listing has just shown.
 _READ_TRIES = 5
+#: A bucket gives a longer listing in pages, between which files may come and go.
+_PAGE_FILES = 1000
 
 
 class _Extent(NamedTuple):
@@ -66,6 +69,8 @@ class CompactedStore:
         self._segmented = SegmentedStore(store)
         #: By journal, as last listed.
         self.compacted: dict[str, Compacted] = {}
+        #: The journals that a listing has shown a data file of, even one that is not in use.
+        self._with_data: set[str] = set()
         self._data_files: dict[DataName, DataFile] = {}
         self._prefix = ""
         self._listed_sizes: dict[str, int] = {}
@@ -88,11 +93,18 @@ class CompactedStore:
         self._delete_data_files(name)
 
     def delete(self, name: str) -> None:
+        # The data goes last, since a stub without it makes the whole run unreadable.
+        try:
+            self.stored.delete(name)
+        except FileNotFoundError:
+            if name not in self._with_data:
+                raise
         self._delete_data_files(name)
-        self.stored.delete(name)
 
     def _delete_data_files(self, journal: str) -> None:
-        if self.compacted.pop(journal, None):
+        self.compacted.pop(journal, None)
+        if journal in self._with_data:
+            self._with_data.discard(journal)
             for name in filter(parse_data_name, self.stored.files(journal)):
                 with contextlib.suppress(FileNotFoundError):
                     self.stored.delete(name)
@@ -100,10 +112,27 @@ class CompactedStore:
     def files(self, prefix: str = "") -> dict[str, int]:
         self._prefix = prefix
         listing = self.stored.files(prefix)
+        known_sizes = dict(self._listed_sizes) if len(listing) >= _PAGE_FILES else None
         sizes = self.join(listing)
         # A listing is no snapshot: it may have passed the place of a data file before it was made.
-        if any(size == STUB_BYTES and name.endswith(JOURNAL) for name, size in sizes.items()):
-            sizes = self.join(self.stored.files(prefix))
+        has_bare_stub = any(
+            size == STUB_BYTES and name.endswith(JOURNAL) for name, size in sizes.items()
+        )
+        # It may then also lack the last segments, if it reached them after they were deleted.
+        maybe_short = {
+            name: size
+            for name, size in sizes.items()
+            if known_sizes is not None
+            and name not in listing
+            and size < known_sizes.get(name, math.inf)
+        }
+        if not has_bare_stub and not maybe_short:
+            return sizes
+        sizes = self.join(self.stored.files(prefix))
+        # One compaction cuts a journal short in only one of two listings.
+        for name in maybe_short.keys() & sizes.keys():
+            sizes[name] = max(sizes[name], maybe_short[name])
+        self._listed_sizes.update(sizes)
         return sizes
 
     def join(self, listing: Mapping[str, int]) -> dict[str, int]:
@@ -113,6 +142,7 @@ class CompactedStore:
         for name in [name for name in sizes if name.endswith(SUFFIX)]:
             if data := parse_data_name(name):
                 candidates[data.journal].append((sizes.pop(name) == data.stored_bytes, data))
+        self._with_data.update(candidates)
         for journal in self.compacted.keys() & sizes.keys() - candidates.keys():
             self.compacted.pop(journal, None)
         segments = segments_in(listing) if candidates else {}
