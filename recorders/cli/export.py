@@ -11,14 +11,16 @@ from typing import BinaryIO, cast
 
 import click
 
+from recorders.analysis.timeline.digested import DigestedTimeline
 from recorders.analysis.timeline.header import Header
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.cli._io import output, progress
-from recorders.events import Entry
+from recorders.events import Entry, Event
 from recorders.interchange.jsonl import lines
 from recorders.interchange.parquet import write_parquet
 from recorders.interchange.perfetto import write_trace
 from recorders.journal.dropped import is_dropped
+from recorders.journal.processes import Process
 from recorders.runs.run import Run
 
 
@@ -29,13 +31,18 @@ def _processes(
     total = sum(process.timeline.state.next for process in run.processes)
     done = 0
     dropped_events = 0
+    missing_events = 0
 
-    def counted(entries: Iterator[Entry]) -> Iterator[Entry]:
-        nonlocal done, dropped_events
-        for index, entry in enumerate(entries):
+    def counted(process: Process) -> Iterator[Entry]:
+        nonlocal done, dropped_events, missing_events
+        # Damage behind a digest is first met here, and so was not among the run's warnings.
+        is_unchecked = isinstance(process.timeline, DigestedTimeline)
+        for index, entry in enumerate(process.entries()):
             done += 1 + len(entry.values)
             if is_dropped(entry):
                 dropped_events += entry.details["events"]
+            elif is_unchecked and entry.event is Event.GAP:
+                missing_events += entry.details.get("events", 0)
             if index % 4096 == 0:
                 advance(done, total)
             yield entry
@@ -44,7 +51,13 @@ def _processes(
         return header.job.role, header.job.rank, header.start_ns + header.offset_ns, header.id
 
     for process in sorted(run.processes, key=lambda process: order(process.timeline.header)):
-        yield process.timeline, counted(process.entries())
+        yield process.timeline, counted(process)
+    if missing_events:
+        click.echo(
+            f"Warning: {missing_events:,} of this run's events are missing, so the export has gaps "
+            "in their place. `recorders report --read-all` says whether a journal is damaged.",
+            err=True,
+        )
     if dropped_events:
         click.echo(
             f"Warning: `recorders compact` has dropped {dropped_events:,} of this run's events, so "

@@ -20,6 +20,7 @@ from tests.support.digested_runs import (
     shrink_limits,
     write,
 )
+from tests.support.jsonl_runs import invoke
 from tests.support.rank_histories import Rank
 
 SEEDS = 10
@@ -171,6 +172,14 @@ def test_damage_that_is_never_read_leaves_the_true_numbers_and_read_all_finds_it
     quick, whole = both()
     assert quick.summary() == expected
     assert any("damaged" in warning for warning in whole.summary().warnings)
+
+
+def test_an_export_warns_of_events_that_are_missing_behind_a_digest():
+    paths = [write("run", rank, frames_of(rank)) for rank in steady_ranks()]
+    assert not invoke("export", "run").stderr
+    damage_the_middle(paths[1])
+    result = invoke("export", "run")
+    assert '"GAP"' in result.stdout and "--read-all" in result.stderr
 
 
 @pytest.mark.parametrize(
