@@ -66,6 +66,7 @@ def build_summary(
     facts: SchedulerFacts | None = None,
     warnings: Sequence[str] = (),
     is_routine: bool = False,
+    finds_stragglers: bool = True,
 ) -> Summary:
     """Return the summary of a run.
 
@@ -83,10 +84,13 @@ def build_summary(
         warnings: The reader's own, which come first.
         is_routine: Whether it is for one of a training process's regular exports. The search for
             slowdowns, which costs more than all the rest, may then be up to a minute old.
+        finds_stragglers: Whether to compare the ranks' steps, which is most of a reader's work.
     """
     ranks = ranks or build_rank_ledgers(timelines, leader)
     leader_key = (leader.role, leader.rank)
-    diagnosis = diagnose(ranks, leader_key, facts, is_routine=is_routine)
+    diagnosis = diagnose(
+        ranks, leader_key, facts, is_routine=is_routine, finds_stragglers=finds_stragglers
+    )
     reasons = facts.end_reasons if facts else {}
     ledger = _job_ledger(ranks[leader_key], diagnosis, reasons)
     totals = breakdown.summarize(

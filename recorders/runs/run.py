@@ -61,6 +61,8 @@ class Run:
         self.store = open_store(location) if isinstance(location, str | os.PathLike) else location
         self.earlier_runs = earlier_runs
         self.read_all = read_all
+        #: As for `build_summary`.
+        self.finds_stragglers = True
         self._reader = Processes(
             self.store, use_digests=not read_all, reopens=reopens, read_elsewhere=read_elsewhere
         )
@@ -167,6 +169,7 @@ class Run:
             exclude=[_interval_ns(interval) for interval in exclude],
             facts=ask_scheduler(self.leader_ledger),
             warnings=warnings,
+            finds_stragglers=self.finds_stragglers,
         )
 
     def entries(self) -> Iterator[tuple[Job, Entry]]:

@@ -73,6 +73,7 @@ def diagnose(
     facts: SchedulerFacts | None = None,
     *,
     is_routine: bool = False,
+    finds_stragglers: bool = True,
 ) -> Diagnosis:
     """Return what went wrong in a run, why, and what to do about it.
 
@@ -82,10 +83,12 @@ def diagnose(
         facts: What the scheduler knows. A reader that sees every journal passes this, even if it
             is empty, and only then is a rank without a journal reported as missing.
         is_routine: See `build_summary`.
+        finds_stragglers: See `build_summary`.
     """
     run = replace(_view(ranks, leader), is_routine=is_routine)
     for detector in DETECTORS:
-        run.detections += detector(run)
+        if finds_stragglers or detector is not _find_stragglers:
+            run.detections += detector(run)
     recovered_waits = find_recovered_waits(run)
     endings = find_endings(run)
     if facts is not None and run.attempts:

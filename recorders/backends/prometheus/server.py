@@ -7,6 +7,7 @@ when it was last scraped.
 from __future__ import annotations
 
 import contextlib
+import gzip
 import os
 import socket
 import socketserver
@@ -17,14 +18,17 @@ from collections import deque
 from itertools import pairwise
 from typing import Any
 
-from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client import CollectorRegistry, Metric, MetricsHandler
 
 from recorders._threads import BackgroundThread
 from recorders._threads.recorder_log import recorder_log
+from recorders.backends.prometheus.large_page import CONTENT_TYPE, encode_page
 
 # How late a scrape may be, and the time kept back to close before the deadline.
 _LATE_SECONDS = 1.0
 _CLOSE_SECONDS = 0.3
+#: A page with this many samples, as of `watch DIR`, is written by `encode_page`.
+_LARGE_SAMPLES = 2000
 
 
 class _Handler(MetricsHandler):
@@ -34,8 +38,22 @@ class _Handler(MetricsHandler):
 
     def do_GET(self) -> None:
         self.registry = registry = self.server.registry
-        super().do_GET()
+        families = list(registry.collect())
+        if "?" in self.path or sum(len(family.samples) for family in families) < _LARGE_SAMPLES:
+            super().do_GET()
+        else:
+            self._send_large_page(families)
         self.server.note_scrape(registry)
+
+    def _send_large_page(self, families: list[Metric]) -> None:
+        body = encode_page(families)
+        self.send_response(200)
+        self.send_header("Content-Type", CONTENT_TYPE)
+        if "gzip" in self.headers.get("Accept-Encoding", ""):
+            body = gzip.compress(body, compresslevel=1)
+            self.send_header("Content-Encoding", "gzip")
+        self.end_headers()
+        self.wfile.write(body)
 
 
 class ScrapeServer(socketserver.ThreadingTCPServer):

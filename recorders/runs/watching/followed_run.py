@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 
 from recorders.analysis.timeline.timeline import Timeline
 from recorders.events import Entry
 from recorders.journal.stores.base import Store
-from recorders.runs.forward import LeaderEntries, forget_old_steps
+from recorders.runs.forward import LeaderEntries, forget_old_steps, state_of
 from recorders.runs.run import Run
 from recorders.runs.watching.budget import Budget
 from recorders.runs.watching.status import RunStatus
+from recorders.summary import Summary
 
 #: The steps of a run's other ranks together that are kept for comparing them.
 _KEPT_ROWS = 16_000
@@ -21,6 +23,8 @@ _KEPT_ROWS = 16_000
 _REST_AFTER_SUMMARY = 5
 #: While no rank takes a step, a summary is due each time that has lasted this much longer.
 _STANDSTILL_GROWTH = 1.25
+#: While a run has no straggler and no news, one summary in this many looks for stragglers.
+_SUMMARIES_PER_COMPARISON = 4
 
 
 class FollowedRun:
@@ -49,6 +53,8 @@ class FollowedRun:
         self._status: RunStatus | None = None
         self._signs: object = None
         self._records = 0
+        #: Runs that were found together take turns at the search for stragglers.
+        self._summary_count = zlib.crc32(ascii(name).encode())
         #: All of these are on `time.monotonic()`.
         self._summary_due = 0.0
         self._news_due = 0.0
@@ -86,7 +92,7 @@ class FollowedRun:
         has_news = signs != self._signs and now >= self._news_due
         has_changed = records != self._records or self.ended_epoch_s is None
         if force or self._status is None or has_news or (has_changed and now >= self._summary_due):
-            self._status = self._summarize()
+            self._status = self._summarize(is_routine=not force and signs == self._signs)
             self._signs = signs
             self._records = records
         return self._status
@@ -94,15 +100,19 @@ class FollowedRun:
     def _timelines(self) -> list[Timeline]:
         return [process.timeline for process in self._run.processes]
 
-    def _summarize(self) -> RunStatus:
+    def _summarize(self, *, is_routine: bool) -> RunStatus:
         began_cpu = time.thread_time()
         if self._status:
             # A journal that was opened again would have all its steps fetched.
             forget_old_steps(self._run, _KEPT_ROWS)
+        self._summary_count += 1
+        summary = None
+        if is_routine and self._status and self._summary_count % _SUMMARIES_PER_COMPARISON:
+            summary = self._updated(self._status.summary)
         status = RunStatus(
             name=self._name,
             location=self._location,
-            summary=replace(self._run.summary(), run=self._name),
+            summary=replace(summary or self._run.summary(), run=self._name),
             leader=replace(self._run.leader, run=self._name),
         )
         forget_old_steps(self._run, _KEPT_ROWS)
@@ -113,6 +123,20 @@ class FollowedRun:
         if self.ended_epoch_s is not None:
             self._summaries.forget(self)
         return status
+
+    def _updated(self, last: Summary) -> Summary | None:
+        """Returns a summary without a search for stragglers, or None if it may need one."""
+        if self.ended_epoch_s is not None or any(f.kind == "straggler" for f in last.findings):
+            return None
+        self._run.finds_stragglers = False
+        try:
+            summary = self._run.summary()
+        finally:
+            self._run.finds_stragglers = True
+        # A new straggler would pass for a slowdown of the whole job.
+        if state_of(summary) != state_of(last) or not {*summary.warnings} <= {*last.warnings}:
+            return None
+        return replace(summary, warnings=last.warnings)
 
     def _standstill_level(self, timelines: list[Timeline], now: float) -> int:
         """Returns a number that rises while no rank steps, since some hangs leave no record."""
