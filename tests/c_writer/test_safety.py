@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import mmap
 import os
 import sys
@@ -92,7 +93,7 @@ def test_common_calls_run_no_python_code(writer):
 
 @pytest.mark.parametrize("observer", [None, Observer()], ids=["alone", "observed"])
 def test_no_call_leaks_memory_or_changes_a_reference_count(writer, observer):
-    rounds = 300
+    rounds = 150
     writer.observer = observer
     watched = [STEP, LOSS, NAME, NUMPY, ARRAY, TENSOR, IDENT, ODD_VALUES, *ODD_VALUES, *Event]
     watched += [None, True, False, Tensor._version, writer, writer.ring, writer.ring.buffer]
@@ -114,13 +115,13 @@ def test_no_call_leaks_memory_or_changes_a_reference_count(writer, observer):
 
     tracemalloc.start()
     try:
-        before = measure()
-        after = measure()
+        counts = [measure() for _ in range(5)]
     finally:
         tracemalloc.stop()
-    # A fault changes a count once a round at least. Caches and other threads change them a little.
-    changes = zip(["blocks", *watched], before, after, strict=True)
-    assert [(what, new - old) for what, old, new in changes if abs(new - old) > rounds / 2] == []
+    # A fault changes a count in every round. Caches and deferred frees do so only now and then.
+    for what, *series in zip(["blocks", *watched], *counts, strict=True):
+        changes = [after - before for before, after in itertools.pairwise(series)]
+        assert min(changes) < rounds / 2 and max(changes) > -rounds / 2, (what, series)
 
 
 def test_the_ring_stays_mapped_for_a_call_that_outlasts_its_measurement():

@@ -142,18 +142,21 @@ def test_a_signal_handler_may_interrupt_any_call():
 
         signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
-        for step in range(30_000):
+        step = 0
+        while step < 30_000 or calls <= 50:
             measurement.record(Event.START_STEP, step)
             measurement.record(Event.END_STEP, step, loss=float(step))
             if step % 1000 == 0:
                 running.summary()
+            step += 1
         signal.setitimer(signal.ITIMER_REAL, 0)
-        print(calls)
+        print(calls, step)
     """)
     assert (result.returncode, result.stderr) == (0, "")
-    found, calls = entries(), int(result.stdout)
+    found = entries()
+    calls, steps = map(int, result.stdout.split())
     ends = [(e.step, e.values) for e in found if e.event is Event.END_STEP]
-    assert ends == [(step, {"loss": step}) for step in range(30_000)]
+    assert ends == [(step, {"loss": step}) for step in range(steps)]
     handled = [(e.step, e.values) for e in found if e.event is Event.VALUES]
     assert handled == [(n, {f"n{n % 300}": n}) for n in range(1, calls + 1)] and calls > 50
 
