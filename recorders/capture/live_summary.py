@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from recorders import summary as summary_types
+from recorders._threads.background import signals_blocked
 from recorders.analysis.timeline.timeline import Liveness
 from recorders.capture.drain import Drain
 from recorders.capture.history_thread import HistoryThread
@@ -44,9 +45,13 @@ class LiveSummary:
     def refresh(self) -> Summary:
         """Drains the ring, and returns the summary so far, or the last one if that fails."""
         with self._drain.lock:
+            if self._latest is None:
+                # A signal handler that asked for a summary now would find its modules half loaded.
+                with signals_blocked():
+                    self._latest = blank_summary(self._drain.timeline.job)
             if self._is_refreshing:
                 # A signal handler has interrupted this very method.
-                return self._latest or blank_summary(self._drain.timeline.job)
+                return self._latest
             try:
                 self._is_refreshing = True
                 self._drain.record_status()
@@ -57,7 +62,7 @@ class LiveSummary:
                 self._drain.count_error(error)
             finally:
                 self._is_refreshing = False
-            return self._latest or blank_summary(self._drain.timeline.job)
+            return self._latest
 
     def for_routine_export(self) -> Summary:
         """Is like `for_export`, but a small slowdown may show up to a minute later."""

@@ -334,3 +334,20 @@ def test_hung_backends_keep_the_process_for_shutdown_seconds_at_most(
     assert (summary.outcome, summary.last_step) == (outcome, 9999)
     assert summary.counters == {f"{name}.unfinished_at_exit": 1 for name in "abc"}
     assert "a.unfinished_at_exit" in json.dumps(summary.warnings)
+
+
+@pytest.mark.slow
+def test_a_signal_handler_may_ask_for_a_summary_while_the_first_one_loads_its_modules():
+    result = run("""
+        running = measurement.initialize(run="job")
+        signal.signal(signal.SIGUSR1, lambda *_: print(running.summary().run))
+
+        def trace(frame, event, argument):
+            if frame.f_globals.get("__name__") == "recorders.summary.run":
+                sys.settrace(None)
+                signal.raise_signal(signal.SIGUSR1)
+
+        sys.settrace(trace)
+        print(running.summary().counters)
+    """)
+    assert (result.stdout, result.stderr) == ("job\n{}\n", "")
