@@ -64,7 +64,7 @@ def test_every_file_that_the_architecture_names_exists():
     text = (ROOT / "docs/architecture.md").read_text()
     files = [
         str(path)
-        for top in ("recorders", "trainer_hooks", "tests")
+        for top in ("recorders", "trainer_hooks", "tests", "tools")
         for path in (ROOT / top).rglob("*.py")
     ]
     named = re.findall(r"`([\w/]+\.py)`", text)

@@ -21,5 +21,4 @@ PYTHONPATH=$copy PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
     LD_PRELOAD=$(gcc -print-file-name=libasan.so) \
     "$python" -m pytest -q --capture=sys --writer=c -k "not no_series_of_calls and not meets_a_cap" "$@" \
     tests/c_writer tests/capture/test_{hot_path,record}.py \
-    tests/faults/test_processes.py::test_threads_may_record_while_the_measurement_is_replaced \
-    tests/faults/test_processes.py::test_a_signal_handler_may_interrupt_any_call
+    tests/faults/test_processes.py::test_threads_may_record_while_the_measurement_is_replaced

@@ -62,7 +62,7 @@ def other_calls(writer):
         writer.cursor.write_together(STEP, [(STEP, STEP), (NAME, STEP)])
     hot_path.Marker((Event.START_SECTION, Event.END_SECTION), NAME)
     hot_path.Cursor(writer.ring, print)
-    hot_path.cached_in({})(print)
+    hot_path.cached_in({}, idle=print)(print)
     with contextlib.suppress(AttributeError):
         hot_path._extension.attach(ARRAY, None)
     ring_writer.attach(writer)
