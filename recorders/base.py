@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
+from recorders import summary as summary_types
 from recorders.events import Entry
 from recorders.job.model import Job
 
 if TYPE_CHECKING:
-    from recorders.summary import Summary
     from recorders.summary.findings import Kind
 
 
@@ -25,7 +25,7 @@ class Update:
 
     #: The events since this recorder's last call, decoded only if read.
     entries: Sequence[Entry]
-    summary: Summary
+    summary: summary_types.Summary
     job: Job
     #: True for the last update before `close`.
     final: bool = False

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from recorders import summary as summary_types
 from recorders._threads import BackgroundThread
 from recorders.capture import hot_path, ring_writer
 from recorders.capture.blocks import call, phase, section
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
 
     from recorders.base import Recorder
     from recorders.samplers.base import Sampler
-    from recorders.summary import Summary
 
 __all__ = [
     "BackgroundThread",
@@ -84,7 +84,7 @@ class Measurement:
         pipeline = Pipeline(config, job, self.run_dir, recorders, samplers or {})
         #: None once all that is left is the final summary.
         self._pipeline: Pipeline | None = pipeline
-        self._final_summary: Summary | None = None
+        self._final_summary: summary_types.Summary | None = None
         self._exit_hooks: ExitHooks | None = ExitHooks(
             self.shutdown, pipeline.has_stepped_since, handle_sigterm=config.handle_sigterm
         )
@@ -101,7 +101,7 @@ class Measurement:
             self._pipeline.writer.observer = observer
             hot_path.expect_observer()
 
-    def summary(self) -> Summary:
+    def summary(self) -> summary_types.Summary:
         """Returns the state so far. In the leader it covers the earlier attempts too."""
         pipeline = self._pipeline
         if pipeline:

@@ -1,9 +1,11 @@
 """Importing does nothing, and starting loads little."""
 
 import json
+import typing
 
 import pytest
 
+from recorders import Summary, Update, measurement
 from tests.support import python
 
 HEAVY = {"absl", "yaml", "rich", "click", "numpy", "torch", "jax", "google", "grpc", "fsspec"}
@@ -65,3 +67,8 @@ def test_starting_with_only_a_journal_does_not_build_the_result_types():
         print([name for name in sys.modules if name.startswith("recorders.summary.")])
     """)
     assert result.stdout == "['recorders.summary.categories']\n"
+
+
+def test_public_type_hints_name_the_result_types_although_those_load_late():
+    assert typing.get_type_hints(Update)["summary"] is Summary
+    assert typing.get_type_hints(measurement.Measurement.summary)["return"] is Summary
