@@ -70,10 +70,11 @@ def _like(original: _F, wrapper: Any) -> _F:
 
 def _traced_as(traced: Callable[..., Any], function: _F) -> _F:
     """Has `torch.compile` trace a Python function in place of the function, and returns that."""
-    # Older releases of PyTorch read the first of these, and newer ones the other two.
-    vars(function).update(
-        _torchdynamo_inline=traced, __script_if_tracing_wrapper=True, __original_fn=traced
-    )
+    vars(function).update(__script_if_tracing_wrapper=True, __original_fn=traced)
+    # Older releases of PyTorch read this name instead, and then look for the traced function's
+    # closure on the function itself. A Python function cannot be given another closure.
+    if not isinstance(function, FunctionType):
+        vars(function).update(_torchdynamo_inline=traced, __closure__=traced.__closure__)
     return function
 
 

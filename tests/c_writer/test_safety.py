@@ -23,6 +23,8 @@ from recorders.measurement import phase, record, record_at, section
 from tests.support import python
 from tests.support.arrays import Array, BrokenTensor, InferenceTensor, Tensor
 
+#: From Python 3.12 on, such objects as None have a huge count that means nothing.
+IMMORTAL_COUNT = 2**29
 STEP = 10**6
 LOSS = 0.123
 NAME = "".join(["for", "ward"])
@@ -120,6 +122,8 @@ def test_no_call_leaks_memory_or_changes_a_reference_count(writer, observer):
         tracemalloc.stop()
     # A fault changes a count in every round. Caches and deferred frees do so only now and then.
     for what, *series in zip(["blocks", *watched], *counts, strict=True):
+        if series[0] >= IMMORTAL_COUNT:
+            continue
         changes = [after - before for before, after in itertools.pairwise(series)]
         assert min(changes) < rounds / 2 and max(changes) > -rounds / 2, (what, series)
 
