@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
@@ -17,6 +17,7 @@ from recorders.journal.processes import Processes
 from recorders.journal.stores import open_store
 from recorders.journal.stores.compacted import CompactedStore
 from recorders.journal.stores.locations import is_url
+from recorders.runs.directory import MAX_DEPTH
 from recorders.runs.drop_events import Drop, plan_drops
 
 #: Deflate, syncing and uploading all let other threads run.
@@ -42,7 +43,7 @@ class Compaction:
 
 
 def find_runs(location: str) -> list[CompactedStore]:
-    """Return the run that is there, or else the runs directly inside.
+    """Return the run that is there, or else the runs below it that `fleet` would find.
 
     Raises:
         JournalError: There is no run, or the directory cannot be listed.
@@ -58,9 +59,20 @@ def find_runs(location: str) -> list[CompactedStore]:
         except OSError:
             return True
 
+    seen = {store.location}
+
+    def runs_below(folder: CompactedStore, levels: int) -> Iterator[CompactedStore]:
+        for child in map(CompactedStore, folder.stored.children()):
+            if child.location in seen or child.location.rpartition("/")[2].startswith("."):
+                continue
+            seen.add(child.location)
+            if may_be_run(child):
+                yield child
+            elif levels > 1:
+                yield from runs_below(child, levels - 1)
+
     try:
-        children = (CompactedStore(child) for child in store.stored.children())
-        runs = [store] if is_run(store) else list(filter(may_be_run, children))
+        runs = [store] if is_run(store) else list(runs_below(store, MAX_DEPTH))
     except OSError as error:
         raise JournalError(f"Cannot list {store.location}: {error}") from error
     if not runs:

@@ -92,6 +92,14 @@ def test_in_a_directory_of_runs_a_bad_one_holds_up_no_other():
     assert is_compact("runs/good") and list(stored("runs/bad")) == [NAME]
 
 
+def test_runs_in_folders_are_compacted_and_those_in_hidden_ones_are_not():
+    for run_dir in ("runs/top", "runs/vision/deep", "runs/.trash/old"):
+        write(run_dir, SCRIPT)
+    invoke("compact", "runs")
+    assert is_compact("runs/top") and is_compact("runs/vision/deep")
+    assert not is_compact("runs/.trash/old")
+
+
 def test_a_directory_without_runs_is_refused():
     assert "There is no journal" in invoke("compact", ".", status=2).output
 
