@@ -25,7 +25,8 @@ class Update:
 
     #: The events since this recorder's last call, decoded only if read.
     entries: Sequence[Entry]
-    summary: summary_types.Summary
+    # Unquoted, Python 3.15's `dataclass` would look the name up, and so load the result types.
+    summary: "summary_types.Summary"  # noqa: UP037
     job: Job
     #: True for the last update before `close`.
     final: bool = False
