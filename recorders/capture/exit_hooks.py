@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-from recorders.capture import exceptions, exit_status
+from recorders.capture import exceptions, exit_status, interrupt_status
 from recorders.capture.sigterm import SigtermHook
 
 _log = logging.getLogger("recorders")
@@ -153,6 +153,7 @@ class ExitHooks:
         self, kind: type[BaseException], exception: BaseException, traceback: TracebackType | None
     ) -> None:
         if self._is_active and not _is_interactive():
+            interrupt_status.keep(exception)
             exceptions.record_uncaught(exception)
         self._excepthook(kind, exception, traceback)
 
@@ -162,6 +163,7 @@ class ExitHooks:
         # Someone may have replaced our `excepthook` without calling it.
         exception = getattr(sys, "last_value", None)
         if exception is not None and id(exception) != self._last_value_id and not _is_interactive():
+            interrupt_status.keep(exception)
             exceptions.record_uncaught(exception)
         elif self._child_frame and "exitcode" in self._child_frame.f_locals:
             exceptions.record_exit_code(self._child_frame.f_locals["exitcode"])
