@@ -100,11 +100,11 @@ class Series:
     def latest(self) -> float:
         return self._values[-1]
 
-    def add(self, point: Point) -> None:
+    def add(self, mono_ns: int, steps: int, value: float) -> None:
         """Append a point. One that is out of order is moved up to the latest time."""
-        self._times.append(max([point.mono_ns, *self._times[-1:]]))
-        self._steps.append(point.steps)
-        self._values.append(point.value)
+        self._times.append(max(mono_ns, self._times[-1]) if self._times else mono_ns)
+        self._steps.append(steps)
+        self._values.append(value)
         if len(self._times) > MAX_POINTS:
             self._thin()
 
@@ -131,24 +131,27 @@ class Series:
         return total / (until_ns - since_ns)
 
     def _thin(self) -> None:
-        points = self.points()
-        older = points[:-_EXACT_POINTS]
-        origin_ns = older[0].mono_ns
-        slice_ns = (older[-1].mono_ns - origin_ns) // _SLICES + 1
-        by_slice = itertools.groupby(older, lambda point: (point.mono_ns - origin_ns) // slice_ns)
+        older = len(self._times) - _EXACT_POINTS
+        origin_ns = self._times[0]
+        slice_ns = (self._times[older - 1] - origin_ns) // _SLICES + 1
+        slices = [(mono_ns - origin_ns) // slice_ns for mono_ns in self._times[:older]]
+        ends = [index for index in range(1, older) if slices[index] != slices[index - 1]]
         kept = []
-        end = 0
-        for _, in_slice in by_slice:
-            group = list(in_slice)
-            end += len(group)
-            mean = self.mean(group[0].mono_ns, points[end].mono_ns) if self._is_averaged else None
-            kept.append(group[-1] if mean is None else group[0]._replace(value=mean))
-        if not self._is_averaged and kept[0] != older[0]:
-            kept.insert(0, older[0])
-        kept += points[-_EXACT_POINTS:]
-        self._times = array("q", [point.mono_ns for point in kept])
-        self._steps = array("q", [point.steps for point in kept])
-        self._values = array("d", [point.value for point in kept])
+        for start, end in itertools.pairwise([0, *ends, older]):
+            mean = None
+            if self._is_averaged and end > start + 1:
+                mean = self.mean(self._times[start], self._times[end])
+            if mean is None:
+                kept.append(end - 1)
+            else:
+                self._values[start] = mean
+                kept.append(start)
+        if not self._is_averaged and kept[0]:
+            kept.insert(0, 0)
+        kept += range(older, len(self._times))
+        self._times = array("q", [self._times[index] for index in kept])
+        self._steps = array("q", [self._steps[index] for index in kept])
+        self._values = array("d", [self._values[index] for index in kept])
 
 
 class Readings:
@@ -161,16 +164,17 @@ class Readings:
     def add(self, note: Note) -> None:
         """Read a note of `to_note`. It may have been imported, so what is malformed is skipped."""
         steps = note.details.get(_STEPS)
+        steps = steps if isinstance(steps, int) else 0
         seconds = note.details.get(COVERED_SECONDS)
         covered_ns = round(seconds * 1e9) if seconds and _is_number(seconds) and seconds > 0 else 0
+        covered_since_ns = max(0, note.time - covered_ns)
         for name, device, value in _values_in(note.details[READINGS]):
-            if (name, device) not in self.series:
+            series = self.series.get((name, device))
+            if series is None:
                 if len(self.series) >= MAX_SERIES:
                     continue
-                self.series[name, device] = Series(is_averaged=is_ratio(name))
-            mono_ns = max(0, note.time - covered_ns) if is_ratio(name) else note.time
-            point = Point(mono_ns, steps if isinstance(steps, int) else 0, value)
-            self.series[name, device].add(point)
+                series = self.series[name, device] = Series(is_averaged=is_ratio(name))
+            series.add(covered_since_ns if is_ratio(name) else note.time, steps, value)
 
     def get(self, name: str, device: str = "") -> Series | None:
         """Return one series, if anything was read for it."""
@@ -199,4 +203,4 @@ def _values_in(by_device: object) -> Iterator[tuple[str, str, float]]:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < MAX_VALUE
+    return isinstance(value, (int, float)) and abs(value) < MAX_VALUE
