@@ -84,7 +84,7 @@ def command(
         ) as reader,
         progress("Reading runs") as advance,
     ):
-        facts, unreadable = answer_for_each_run(reader, directory, question, advance, nested=True)
+        facts, unreadable = answer_for_each_run(reader, directory, question, advance)
     for message in unreadable.values():
         click.echo(f"Left out: {printable(message)}", err=True)
     if not facts:

@@ -72,7 +72,7 @@ def command(
     """Show where a run's time went, what broke, and what to change.
 
     RUN_DIR is DIR/RUN, a path or a gs:// or s3:// URL; the job may still be running. Given DIR,
-    shows one row for each run in it.
+    shows one row for each run in it and in its folders.
     """
     check_window(since, until)
     if rates["price_per_hour"] is not None and rates["price_per_accelerator_hour"] is not None:
@@ -183,7 +183,9 @@ def _read_children(
     """
     question = Question(reduce=_summary, period=period)
     with progress("Reading runs") as advance:
-        summaries, unreadable = answer_for_each_run(reader, directory, question, advance)
+        summaries, unreadable = answer_for_each_run(
+            reader, directory, question, advance, hidden_runs=True
+        )
     if not summaries and not unreadable:
         raise no_journal_error(open_store(directory))
     # An imported or copied run keeps its name, so only its directory tells it from the original.

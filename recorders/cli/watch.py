@@ -31,7 +31,7 @@ from recorders.report import formatting, watch_view
 from recorders.report.watch_view import RankState
 from recorders.runs.forward import Forwarder, forget_old_steps
 from recorders.runs.run import Run
-from recorders.runs.watching.place import holds_runs
+from recorders.runs.search import holds_runs
 from recorders.runs.watching.status import RunStatus
 from recorders.summary import Summary
 

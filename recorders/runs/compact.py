@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
@@ -15,10 +15,11 @@ from recorders.journal.compacted.rewrite import StoredJournal, files_by_journal
 from recorders.journal.markers import marked_busy
 from recorders.journal.processes import Processes
 from recorders.journal.stores import open_store
+from recorders.journal.stores.base import Store
 from recorders.journal.stores.compacted import CompactedStore
 from recorders.journal.stores.locations import is_url
-from recorders.runs.directory import MAX_DEPTH
 from recorders.runs.drop_events import Drop, plan_drops
+from recorders.runs.search import runs_below
 
 #: Deflate, syncing and uploading all let other threads run.
 _JOURNALS_AT_ONCE = 4
@@ -50,31 +51,26 @@ def find_runs(location: str) -> list[CompactedStore]:
     """
     store = open_store(location)
 
-    def is_run(candidate: CompactedStore) -> bool:
-        return bool(files_by_journal(candidate.stored.files()))
+    def is_run(candidate: Store) -> bool:
+        # The files are taken as they are stored, since a damaged run cannot be listed otherwise.
+        return bool(files_by_journal(candidate.files()))
 
-    def may_be_run(candidate: CompactedStore) -> bool:
+    def may_be_run(candidate: Store) -> bool:
         try:
             return is_run(candidate)
         except OSError:
             return True
 
-    seen = {store.location}
-
-    def runs_below(folder: CompactedStore, levels: int) -> Iterator[CompactedStore]:
-        for child in map(CompactedStore, folder.stored.children()):
-            if child.location in seen or child.location.rpartition("/")[2].startswith("."):
-                continue
-            seen.add(child.location)
-            if may_be_run(child):
-                yield child
-            elif levels > 1:
-                yield from runs_below(child, levels - 1)
-
     try:
-        runs = [store] if is_run(store) else list(runs_below(store, MAX_DEPTH))
+        if is_run(store.stored):
+            return [store]
     except OSError as error:
         raise JournalError(f"Cannot list {store.location}: {error}") from error
+    errors: dict[str, str] = {}
+    found = runs_below(store.stored, lambda stores: map(may_be_run, stores), errors)
+    runs = [CompactedStore(run) for _, run in found]
+    if errors:
+        raise JournalError(next(iter(errors.values())))
     if not runs:
         raise JournalError(
             f"There is no journal in {store.location}. Give a run's directory, DIR/RUN, or the "

@@ -9,17 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from recorders.errors import JournalError, RecordersError
+from recorders.errors import RecordersError
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
 from recorders.journal.stores.locations import is_url
 from recorders.runs.checksums import checksum
 from recorders.runs.reader import Answer, LazyRun, Progress, Question, Reader, Result
 from recorders.runs.run import Location
+from recorders.runs.search import runs_below
 from recorders.runs.workers.base import ClusterError, Workers, unseen_directory_error, work_clock
 
-#: Runs are looked for this many levels below a directory.
-MAX_DEPTH = 4
 #: A run with this many files is not left to one worker, since several could use up the memory.
 _LARGE_RUN_FILES = 4096
 _LISTINGS_AT_ONCE = 16
@@ -40,56 +39,36 @@ def answer_for_each_run(
     question: Question[Result],
     progress: Progress,
     *,
-    nested: bool = False,
+    hidden_runs: bool = False,
 ) -> tuple[dict[str, Result], dict[str, str]]:
-    """Return the answer for each run by its name, and the errors by location.
+    """Return the answer for each run by its path in the directory, and the errors by location.
 
     Args:
         reader: How to read them.
         directory: The directory that holds the runs.
         question: What to work out.
         progress: Takes the number of runs done and of all runs.
-        nested: Search as `watch` does: also in folders that are not runs, and in no hidden one.
-            A run's name is then its path below the directory.
+        hidden_runs: Whether a run that lies in the directory itself counts even if it is hidden.
 
     Raises:
         JournalError: The directory cannot be listed.
         ClusterError: The Ray cluster cannot do the work.
     """
-    parent = open_store(directory)
-    try:
-        stores = parent.children()
-    except OSError as error:
-        raise JournalError(f"Cannot list {parent.location}: {error}") from error
-    root = parent.location.rstrip("/") + "/"
+    outcomes: dict[Store, _Outcome] = {}
+
+    def are_runs(stores: Sequence[Store]) -> list[bool]:
+        outcomes.update(_outcomes(reader, stores, question, progress))
+        return [outcomes[store] is not None for store in stores]
+
     results = {}
-    errors = {}
-    seen = {parent.location}
-    level = [("", store) for store in stores]
-    levels = MAX_DEPTH if nested else 1
-    for depth in range(1, levels + 1):
-        names = {}
-        for folder, store in level:
-            location = store.location
-            last_part = location.rpartition("/")[2]
-            if location not in seen and not (nested and last_part.startswith(".")):
-                seen.add(location)
-                is_below = nested and location.startswith(root)
-                names[store] = location.removeprefix(root) if is_below else folder + last_part
-        outcomes = _outcomes(reader, list(names), question, progress)
-        level = []
-        for store, name in names.items():
-            outcome = outcomes[store]
-            if isinstance(outcome, Answer):
-                # Links that lead out of the directory may end in the same name.
-                results[store.location if name in results else name] = outcome.result
-            elif outcome:
-                errors[store.location] = outcome
-            elif depth < levels:
-                try:
-                    level += [(f"{name}/", child) for child in store.children()]
-                except OSError as error:
-                    errors[store.location] = f"Cannot list {store.location}: {error}"
+    errors: dict[str, str] = {}
+    for name, store in runs_below(open_store(directory), are_runs, errors, hidden_runs=hidden_runs):
+        outcome = outcomes[store]
+        if isinstance(outcome, Answer):
+            # Links that lead out of the directory may end in the same name.
+            results[store.location if name in results else name] = outcome.result
+        elif outcome:
+            errors[store.location] = outcome
     return results, errors
 
 

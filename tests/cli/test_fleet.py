@@ -76,6 +76,15 @@ def test_runs_in_folders_count_once_and_hidden_ones_do_not():
     assert names == [("base",), ("speech/2026/base",), ("vision/base",)]
 
 
+def test_a_report_on_a_directory_has_the_runs_in_its_folders_too():
+    for name in ("base", "vision/base", "speech/2026/base", ".trash/base", ".old", "a/.old"):
+        add_run(name, 0, "good")
+    Path("runs/latest").symlink_to("vision/base")
+    Path("runs/vision/loop").symlink_to("..")
+    runs = json.loads(invoke("report", "runs", "--json").stdout)["runs"]
+    assert sorted(run["run"] for run in runs) == [".old", "base", "speech/2026/base", "vision/base"]
+
+
 def test_every_run_that_used_a_name_counts_with_its_own_labels():
     for day, team in enumerate(("a", "b", "c")):
         start = day * DAY

@@ -13,7 +13,7 @@ from recorders.journal import file_names
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
 from recorders.journal.stores.locations import is_url
-from recorders.runs.directory import MAX_DEPTH
+from recorders.runs.search import MAX_DEPTH, is_hidden
 from recorders.runs.watching.budget import Budget
 from recorders.runs.watching.followed_run import FollowedRun
 from recorders.runs.watching.status import RunStatus
@@ -237,35 +237,9 @@ class Place:
         for child in self._store.children():
             self._note_answer()
             location = child.location
-            if not location.rpartition("/")[2].startswith("."):
+            if not is_hidden(child):
                 # A link may come to point elsewhere, so a directory is opened by its real path.
                 children[location] = child if is_url(location) else open_store(location)
         if children.keys() == self._last.children.keys():
             return self._last.children
         return children
-
-
-def holds_runs(store: Store) -> bool:
-    """Says whether there is a run in any directory below this one. It may block."""
-    level = [store]
-    seen = set()
-    for _ in range(MAX_DEPTH):
-        below = []
-        for parent in level:
-            try:
-                children = parent.children()
-            except OSError:
-                continue
-            for child in children:
-                location = child.location
-                if location in seen or location.rpartition("/")[2].startswith("."):
-                    continue
-                seen.add(location)
-                try:
-                    if any(map(file_names.parse_name, child.files())):
-                        return True
-                except OSError:
-                    continue
-                below.append(child)
-        level = below
-    return False

@@ -14,7 +14,8 @@ from recorders._encoding import encode
 from recorders.journal import format
 from recorders.journal.stores import open_store
 from recorders.runs.run import Run
-from recorders.runs.watching import place, watcher, workers
+from recorders.runs.search import holds_runs
+from recorders.runs.watching import watcher, workers
 from recorders.runs.watching.budget import Budget
 from recorders.runs.watching.watcher import Watcher
 from tests.support import eventually, recent_runs
@@ -215,9 +216,9 @@ def test_threads_that_were_added_for_a_hold_up_end_with_it(monkeypatch):
 def test_a_folder_with_no_run_below_it_holds_no_runs():
     os.makedirs("runs/checkpoints/step1")
     Path("runs/checkpoints/notes.journal").touch()
-    assert not place.holds_runs(open_store("runs"))
+    assert not holds_runs(open_store("runs"))
     recent_runs.completed("runs/team/a")
-    assert place.holds_runs(open_store("runs"))
+    assert holds_runs(open_store("runs"))
 
 
 def test_a_budget_stretches_the_period_with_the_number_of_runs():
