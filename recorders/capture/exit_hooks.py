@@ -108,6 +108,7 @@ class ExitHooks:
         """Restores each hook, unless someone has replaced it since."""
         self._is_active = False
         atexit.unregister(self._at_exit)
+        interrupt_status.keep_after_shutdown()
         exit_status.listen(None)
         if self._finalizer:
             self._finalizer.cancel()

@@ -8,6 +8,7 @@ So the flag is set again at the very end, unless the program's own code has clea
 
 from __future__ import annotations
 
+import atexit
 import sys
 from types import FrameType
 from typing import Any
@@ -23,6 +24,18 @@ def keep(exception: BaseException) -> None:
     is_needed = sys.version_info < (3, 14) and not hasattr(sys, _ATTRIBUTE)
     if is_needed and _is_uncaught_interrupt(exception):
         setattr(sys, _ATTRIBUTE, _Restorer())
+
+
+def keep_after_shutdown() -> None:
+    """Looks again at exit if Ctrl-C causes this shutdown, since a thread of ours may outlive it."""
+    if isinstance(sys.exc_info()[1], KeyboardInterrupt):
+        atexit.unregister(_keep_at_exit)
+        atexit.register(_keep_at_exit)
+
+
+def _keep_at_exit() -> None:
+    if (exception := getattr(sys, "last_value", None)) is not None:
+        keep(exception)
 
 
 def _is_uncaught_interrupt(exception: BaseException) -> bool:

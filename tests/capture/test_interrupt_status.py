@@ -70,3 +70,17 @@ def test_the_status_is_that_of_the_unrecorded_program(program):
 def test_the_process_ends_by_sigint_although_a_recorder_evaluates_a_string(launch):
     Path("job.py").write_text(JOB + PROGRAMS["no block"])
     assert ending(*launch, "recorded") == -signal.SIGINT
+
+
+def test_a_recorder_that_outlives_the_block_does_not_change_the_status():
+    program = """
+import threading
+exiting, closed = threading.Event(), threading.Event()
+close = Late.close
+Late.close = lambda self: (exiting.wait(), close(self), closed.set())
+atexit.register(lambda: (exiting.set(), closed.wait(60)))
+with measurement.initialize(recorder_type="late", run="job", shutdown_seconds=0.05):
+    raise KeyboardInterrupt
+"""
+    Path("job.py").write_text(JOB + program)
+    assert ending("job.py", "recorded") == -signal.SIGINT
