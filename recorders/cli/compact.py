@@ -39,21 +39,22 @@ def command(
     RUN_DIR is a run, or a directory of runs, as a path or a gs:// or s3:// URL. Jobs and readers
     may go on using it meanwhile. The status is 1 if some journal could not be compacted.
     """
-    stores = find_runs(location)
+    runs = find_runs(location)
     if drop_before is not None and not (dry_run or yes) and sys.stdin.isatty():
-        _confirm(drop_before, len(stores))
+        _confirm(drop_before, len(runs))
     results = []
-    for number, store in enumerate(stores, 1):
+    for number, (name, store) in enumerate(runs, 1):
         result = _compact_with_progress(
             store,
-            f"Compacting run {number} of {len(stores)}",
+            name,
+            f"Compacting run {number} of {len(runs)}",
             drop_before_ns=None if drop_before is None else round(drop_before * 1e9),
             dry_run=dry_run,
             as_json=as_json,
         )
         results.append(result)
         if not as_json:
-            click.echo(_describe(result, dry_run=dry_run))
+            click.echo(f"{printable(name)}: {_describe(result, dry_run=dry_run)}")
         for error in result.errors[:_MAX_ERRORS]:
             click.echo(printable(error), err=True)
         if len(result.errors) > _MAX_ERRORS:
@@ -67,7 +68,13 @@ def command(
 
 
 def _compact_with_progress(
-    store: CompactedStore, title: str, *, drop_before_ns: int | None, dry_run: bool, as_json: bool
+    store: CompactedStore,
+    name: str,
+    title: str,
+    *,
+    drop_before_ns: int | None,
+    dry_run: bool,
+    as_json: bool,
 ) -> Compaction:
     with contextlib.ExitStack() as bar:
         advance = bar.enter_context(progress(title))
@@ -76,7 +83,7 @@ def _compact_with_progress(
             nonlocal advance
             # A line that is printed while the bar shows would be joined to it.
             bar.close()
-            click.echo(_describe_drop(drop, dry_run=dry_run), err=as_json)
+            click.echo(f"{printable(name)}: {_describe_drop(drop, dry_run=dry_run)}", err=as_json)
             advance = bar.enter_context(progress(title))
 
         return compact_run(
@@ -98,10 +105,6 @@ def _confirm(before_epoch_s: float, run_count: int) -> None:
     )
 
 
-def _name(location: str) -> str:
-    return printable(location.rpartition("/")[2])
-
-
 def _describe_drop(drop: Drop, *, dry_run: bool) -> str:
     text = "no event can be dropped."
     if drop.events:
@@ -111,7 +114,7 @@ def _describe_drop(drop: Drop, *, dry_run: bool) -> str:
             "summary, findings and trends stay. Exports and traces lose those events, and the "
             "edge of a window among them is estimated."
         )
-    return f"{_name(drop.location)}: {text}"
+    return text
 
 
 def _describe(result: Compaction, *, dry_run: bool) -> str:
@@ -126,7 +129,7 @@ def _describe(result: Compaction, *, dry_run: bool) -> str:
         text += ", since the trends and totals take more room than the events did"
     if result.running:
         text += f"; {count(result.running, 'journal')} still in use"
-    return f"{_name(result.location)}: {text}."
+    return f"{text}."
 
 
 def _total(results: Sequence[Compaction], *, dry_run: bool) -> str:

@@ -189,9 +189,10 @@ def _read_children(
     if not summaries and not unreadable:
         raise no_journal_error(open_store(directory))
     # An imported or copied run keeps its name, so only its directory tells it from the original.
+    # A run in a folder is shown with its path, which is what the next command needs.
     names = Counter(summary.run for summary in summaries.values())
     return [
-        replace(summary, run=directory) if names[summary.run] > 1 else summary
+        replace(summary, run=directory) if names[summary.run] > 1 or "/" in directory else summary
         for directory, summary in summaries.items()
     ], unreadable
 
@@ -204,6 +205,10 @@ def _show_many(
         click.echo(f"Left out: {printable(message)}", err=True)
     if unreadable and not summaries:
         raise JournalError("No run could be read.")
+    if warned := [summary for summary in summaries if summary.warnings]:
+        first = f"{printable(warned[0].run)}: {printable(warned[0].warnings[0])}"
+        others = f" Of the other runs, {len(warned) - 1:,} had warnings too." if warned[1:] else ""
+        click.echo(f"Warning: {first}{others}", err=True)
     groups = [] if key is None else group_by(summaries, key)
     if as_json:
         listed: dict[str, Any] = (

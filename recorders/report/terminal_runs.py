@@ -37,20 +37,26 @@ def print_runs(summaries: Sequence[Summary], console: Console) -> None:
     rows: list[list[Cell]] = [
         [
             run.run,
-            Text(percent(run.goodput), "bold"),
+            Text(percent(run.goodput), "bold") if run.attempts else "-",
             percent(run.effective_goodput) if has_slow_steps else "",
             screen.bar(run.goodput, 12, "green") if screen.width >= _WIDE_SCREEN else "",
             duration(run.elapsed_seconds),
             str(run.disruptions),
-            Text("stalled", "red")
-            if run.stalled
-            else Text(run.outcome, OUTCOME_STYLES[run.outcome]),
+            _outcome(run),
             add_up([run]).largest_loss or "-",
             money(sum(run.cost.values())) if run.cost else "",
         ]
         for run in summaries
     ]
     screen.show(screen.table(columns, rows) or [Text("No run has time in this period.")])
+
+
+def _outcome(run: Summary) -> Text:
+    if run.stalled:
+        return Text("stalled", "red")
+    if not run.attempts:
+        return Text("unknown", "dim")
+    return Text(run.outcome, OUTCOME_STYLES[run.outcome])
 
 
 def print_groups(key: str, groups: Sequence[Group], console: Console) -> None:

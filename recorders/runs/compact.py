@@ -19,7 +19,7 @@ from recorders.journal.stores.base import Store
 from recorders.journal.stores.compacted import CompactedStore
 from recorders.journal.stores.locations import is_url
 from recorders.runs.drop_events import Drop, plan_drops
-from recorders.runs.search import runs_below
+from recorders.runs.search import last_part, runs_below
 
 #: Deflate, syncing and uploading all let other threads run.
 _JOURNALS_AT_ONCE = 4
@@ -43,8 +43,8 @@ class Compaction:
     errors: list[str] = field(default_factory=list)
 
 
-def find_runs(location: str) -> list[CompactedStore]:
-    """Return the run that is there, or else the runs below it that `fleet` would find.
+def find_runs(location: str) -> list[tuple[str, CompactedStore]]:
+    """Return the run that is there, or else the runs below it, each with its name.
 
     Raises:
         JournalError: There is no run, or the directory cannot be listed.
@@ -63,12 +63,12 @@ def find_runs(location: str) -> list[CompactedStore]:
 
     try:
         if is_run(store.stored):
-            return [store]
+            return [(last_part(store), store)]
     except OSError as error:
         raise JournalError(f"Cannot list {store.location}: {error}") from error
     errors: dict[str, str] = {}
     found = runs_below(store.stored, lambda stores: map(may_be_run, stores), errors)
-    runs = [CompactedStore(run) for _, run in found]
+    runs = [(name, CompactedStore(run)) for name, run in found]
     if errors:
         raise JournalError(next(iter(errors.values())))
     if not runs:

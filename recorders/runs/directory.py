@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import socket
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from recorders.journal.stores.locations import is_url
 from recorders.runs.checksums import checksum
 from recorders.runs.reader import Answer, LazyRun, Progress, Question, Reader, Result
 from recorders.runs.run import Location
-from recorders.runs.search import runs_below
+from recorders.runs.search import is_run, last_part, runs_below
 from recorders.runs.workers.base import ClusterError, Workers, unseen_directory_error, work_clock
 
 #: A run with this many files is not left to one worker, since several could use up the memory.
@@ -45,7 +45,7 @@ def answer_for_each_run(
 
     Args:
         reader: How to read them.
-        directory: The directory that holds the runs.
+        directory: The directory that holds the runs, or one run.
         question: What to work out.
         progress: Takes the number of runs done and of all runs.
         hidden_runs: Whether a run that lies in the directory itself counts even if it is hidden.
@@ -62,7 +62,11 @@ def answer_for_each_run(
 
     results = {}
     errors: dict[str, str] = {}
-    for name, store in runs_below(open_store(directory), are_runs, errors, hidden_runs=hidden_runs):
+    root = open_store(directory)
+    runs: Iterable[tuple[str, Store]] = [(last_part(root), root)]
+    if not (is_run(root) and any(are_runs([root]))):
+        runs = runs_below(root, are_runs, errors, hidden_runs=hidden_runs)
+    for name, store in runs:
         outcome = outcomes[store]
         if isinstance(outcome, Answer):
             # Links that lead out of the directory may end in the same name.

@@ -14,7 +14,15 @@ MAX_DEPTH = 4
 
 def is_hidden(store: Store) -> bool:
     """Say whether the directory's name begins with a dot."""
-    return _last_part(store).startswith(".")
+    return last_part(store).startswith(".")
+
+
+def is_run(store: Store) -> bool:
+    """Say whether the directory can be listed and holds a journal."""
+    try:
+        return any(map(file_names.parse_name, store.files()))
+    except OSError:
+        return False
 
 
 def runs_below(
@@ -56,7 +64,7 @@ def runs_below(
                 seen.add(location)
                 # A link may lead out of the root.
                 is_below = location.startswith(prefix)
-                names[child] = location[len(prefix) :] if is_below else path + _last_part(child)
+                names[child] = location[len(prefix) :] if is_below else path + last_part(child)
         folders = {}
         for (store, name), is_run in zip(names.items(), are_runs(list(names)), strict=True):
             if is_run:
@@ -67,18 +75,12 @@ def runs_below(
 
 def holds_runs(root: Store) -> bool:
     """Say whether there is a run below the directory that can be listed. It may block."""
-
-    def is_run(store: Store) -> bool:
-        try:
-            return any(map(file_names.parse_name, store.files()))
-        except OSError:
-            return False
-
     try:
         return any(runs_below(root, lambda stores: map(is_run, stores), {}))
     except JournalError:
         return False
 
 
-def _last_part(store: Store) -> str:
+def last_part(store: Store) -> str:
+    """Return the directory's own name."""
     return store.location.rpartition("/")[2]

@@ -85,6 +85,32 @@ def test_a_report_on_a_directory_has_the_runs_in_its_folders_too():
     assert sorted(run["run"] for run in runs) == [".old", "base", "speech/2026/base", "vision/base"]
 
 
+@pytest.mark.parametrize("command", ["report", "fleet", "compact"])
+def test_a_link_that_loops_hides_no_run(command):
+    add_run("vision/base", 0, "good")
+    for folder in ("runs", "runs/vision", "runs/vision/base"):
+        Path(folder, "self").symlink_to("self")
+    result = invoke(command, "runs")
+    assert ("1 run" if command == "fleet" else "vision/base") in result.stdout
+    assert "Left out" not in result.stderr
+
+
+def test_one_run_is_a_fleet_too_and_is_not_searched():
+    add_run("base", 0, "good")
+    add_run("base/copy", 1, "other")
+    hosts = json.loads(invoke("fleet", "runs/base", "--json").stdout)["hosts"]
+    assert [host["host"] for host in hosts] == ["good"]
+
+
+def test_a_report_on_a_directory_gives_no_figure_for_a_journal_of_garbage():
+    add_run("base", 0, "good")
+    (journal,) = Path("runs/base").glob("*.journal")
+    journal.write_text("garbage" * 50)
+    result = invoke("report", "runs")
+    assert result.stdout.splitlines()[1].split() == ["base", "-", "0", "s", "0", "unknown", "-"]
+    assert result.stderr.startswith("Warning: base: ") and "damaged" in result.stderr
+
+
 def test_every_run_that_used_a_name_counts_with_its_own_labels():
     for day, team in enumerate(("a", "b", "c")):
         start = day * DAY
@@ -183,5 +209,6 @@ def test_queue_wait_is_apart_from_downtime_where_slurm_tells_it(monkeypatch):
     assert (found["queue_accelerator_hours"], found["downtime_accelerator_hours"]) == (20, 10)
 
 
-def test_a_directory_without_runs_is_refused_with_the_fix(runs):
-    assert "directory that holds the runs" in invoke("fleet", "runs/healthy", status=2).output
+def test_a_directory_without_runs_is_refused_with_the_fix():
+    Path("empty").mkdir()
+    assert "directory that holds the runs" in invoke("fleet", "empty", status=2).output

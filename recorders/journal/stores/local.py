@@ -122,7 +122,7 @@ class Directory:
     def _entries(self) -> list[os.DirEntry[str]]:
         try:
             with os.scandir(self._path) as entries:
-                return list(entries)
+                return [entry for entry in entries if not _is_looping_link(entry)]
         except (FileNotFoundError, NotADirectoryError):
             return []
 
@@ -199,3 +199,13 @@ class _FileAppender:
 
     def close(self, deadline: float) -> None:
         os.close(self._descriptor)
+
+
+def _is_looping_link(entry: os.DirEntry[str]) -> bool:
+    """Says whether a link leads back to itself. Like a dangling one, it is no file or directory."""
+    try:
+        # This makes a system call only for a link.
+        entry.is_dir()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
