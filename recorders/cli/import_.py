@@ -18,7 +18,7 @@ from recorders.interchange import importer
 from recorders.interchange.event_table import RunEvents
 from recorders.interchange.fields import shown_list
 from recorders.journal.stores import open_store
-from recorders.journal.stores.locations import run_location
+from recorders.journal.stores.locations import last_part, run_location
 from recorders.report.formatting import count
 from recorders.runs.run import Run
 
@@ -103,7 +103,7 @@ def _write(targets: dict[str, RunEvents]) -> int:
     new = 0
     for location, events in targets.items():
         run = Run(location).refresh()
-        name = run.leader.run if run.processes else run.store.location.rpartition("/")[2]
+        name = run.leader.run if run.processes else last_part(run.store.location)
         try:
             changes = importer.changes(events, run.processes, name)
         except JournalError as error:

@@ -17,7 +17,7 @@ from recorders.events import Entry, Event
 from recorders.journal import file_names, host, ring_recovery
 from recorders.journal.reader import ProcessReader, read_batches
 from recorders.journal.stores.base import Store
-from recorders.journal.stores.locations import is_url
+from recorders.journal.stores.locations import is_url, last_part
 
 _STACKS_BYTES = 32768
 _REQUESTS_AT_ONCE = 32
@@ -203,7 +203,7 @@ class Processes:
         parts = file_names.parse_name(name)
         assert parts
         if parts.stem not in self._processes:
-            run = self._location.rpartition("/")[2]
+            run = last_part(self._location)
             reader = ProcessReader(self.store, name, run, bounded=self._bounded)
             self._processes[parts.stem] = Process(self.store, reader)
         return self._processes[parts.stem]
@@ -269,7 +269,7 @@ class Processes:
         # A new reader would not know of damage, or of an end that is in no journal.
         if old.files and (old.has_damage or old.timeline.now is None):
             return
-        reader = ProcessReader(self.store, name, self._location.rpartition("/")[2])
+        reader = ProcessReader(self.store, name, last_part(self._location))
         if reader.skip_to_digest(sizes, self._location):
             process.reader = reader
 

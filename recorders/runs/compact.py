@@ -17,9 +17,9 @@ from recorders.journal.processes import Processes
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
 from recorders.journal.stores.compacted import CompactedStore
-from recorders.journal.stores.locations import is_url
+from recorders.journal.stores.locations import is_url, last_part
 from recorders.runs.drop_events import Drop, plan_drops
-from recorders.runs.search import last_part, runs_below
+from recorders.runs.search import runs_below
 
 #: Deflate, syncing and uploading all let other threads run.
 _JOURNALS_AT_ONCE = 4
@@ -63,7 +63,7 @@ def find_runs(location: str) -> list[tuple[str, CompactedStore]]:
 
     try:
         if is_run(store.stored):
-            return [(last_part(store), store)]
+            return [(last_part(store.location), store)]
     except OSError as error:
         raise JournalError(f"Cannot list {store.location}: {error}") from error
     errors: dict[str, str] = {}

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from recorders.errors import RecordersError
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
-from recorders.journal.stores.locations import is_url
+from recorders.journal.stores.locations import is_url, last_part
 from recorders.runs.checksums import checksum
 from recorders.runs.reader import Answer, LazyRun, Progress, Question, Reader, Result
 from recorders.runs.run import Location
-from recorders.runs.search import is_run, last_part, runs_below
+from recorders.runs.search import is_run, runs_below
 from recorders.runs.workers.base import ClusterError, Workers, unseen_directory_error, work_clock
 
 #: A run with this many files is not left to one worker, since several could use up the memory.
@@ -63,7 +63,7 @@ def answer_for_each_run(
     results = {}
     errors: dict[str, str] = {}
     root = open_store(directory)
-    runs: Iterable[tuple[str, Store]] = [(last_part(root), root)]
+    runs: Iterable[tuple[str, Store]] = [(last_part(root.location), root)]
     if not (is_run(root) and any(are_runs([root]))):
         runs = runs_below(root, are_runs, errors, hidden_runs=hidden_runs)
     for name, store in runs:

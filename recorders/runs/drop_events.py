@@ -17,6 +17,7 @@ from recorders.journal.compacted.drop import DropPlan, plan_drop
 from recorders.journal.compacted.rewrite import StoredJournal
 from recorders.journal.processes import Process, Processes
 from recorders.journal.stores.base import Store
+from recorders.journal.stores.locations import last_part
 
 #: Each round keeps the events that the last one showed a need for.
 _MAX_ROUNDS = 8
@@ -31,7 +32,6 @@ _ROUNDING_NS = 10**4
 class Drop(NamedTuple):
     """The events that will go from one run."""
 
-    location: str
     #: By journal, for those that lose any.
     plans: dict[str, DropPlan]
     events: int
@@ -47,7 +47,7 @@ class _Preview:
         self._sizes = sizes
         self._reads = reads
         # No ring is labelled with this location, so running processes stay out.
-        self.location = f"{store.location}/preview/{store.location.rpartition('/')[2]}"
+        self.location = f"{store.location}/preview/{last_part(store.location)}"
 
     def files(self, prefix: str = "") -> dict[str, int]:
         return {name: size for name, size in self._sizes.items() if name.startswith(prefix)}
@@ -112,7 +112,7 @@ def plan_drops(
             plans[name].keep_between(mono_ns - _ROUNDING_NS, mono_ns + _ROUNDING_NS)
         progress(done, len(journals))
     if not any(plan.drops for plan in plans.values()):
-        return Drop(store.location, {}, 0, 0)
+        return Drop(plans={}, events=0, until_ns=0)
     expected = _results(original)
     del original
     for _ in range(_MAX_ROUNDS):
@@ -121,7 +121,6 @@ def plan_drops(
             plans = {name: plan for name, plan in plans.items() if plan.drops}
             drops = [(name, item) for name, plan in plans.items() for item in plan.drops]
             return Drop(
-                location=store.location,
                 plans=plans,
                 events=sum(item.events for _, item in drops),
                 until_ns=max((item.until_ns + offsets_ns[name] for name, item in drops), default=0),

@@ -24,6 +24,7 @@ from recorders.journal.history import UnusableDigestError
 from recorders.journal.processes import Process, Processes, ReadElsewhere
 from recorders.journal.stores import open_store
 from recorders.journal.stores.base import Store
+from recorders.journal.stores.locations import last_part
 from recorders.runs.scheduler_facts import ask_scheduler
 from recorders.summary import Summary
 
@@ -103,7 +104,7 @@ class Run:
     @property
     def name(self) -> str:
         """The name of its directory. A copied or imported run may have recorded another."""
-        return self.store.location.rpartition("/")[2]
+        return last_part(self.store.location)
 
     @property
     def leader(self) -> Job:

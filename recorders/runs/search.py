@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from recorders.errors import JournalError
 from recorders.journal import file_names
 from recorders.journal.stores.base import Store
+from recorders.journal.stores.locations import last_part
 
 #: Runs are looked for this many levels below a directory.
 MAX_DEPTH = 4
@@ -14,7 +15,7 @@ MAX_DEPTH = 4
 
 def is_hidden(store: Store) -> bool:
     """Say whether the directory's name begins with a dot."""
-    return last_part(store).startswith(".")
+    return last_part(store.location).startswith(".")
 
 
 def is_run(store: Store) -> bool:
@@ -64,10 +65,10 @@ def runs_below(
                 seen.add(location)
                 # A link may lead out of the root.
                 is_below = location.startswith(prefix)
-                names[child] = location[len(prefix) :] if is_below else path + last_part(child)
+                names[child] = location[len(prefix) :] if is_below else path + last_part(location)
         folders = {}
-        for (store, name), is_run in zip(names.items(), are_runs(list(names)), strict=True):
-            if is_run:
+        for (store, name), is_found in zip(names.items(), are_runs(list(names)), strict=True):
+            if is_found:
                 yield name, store
             elif not is_hidden(store):
                 folders[store] = f"{name}/"
@@ -79,8 +80,3 @@ def holds_runs(root: Store) -> bool:
         return any(runs_below(root, lambda stores: map(is_run, stores), {}))
     except JournalError:
         return False
-
-
-def last_part(store: Store) -> str:
-    """Return the directory's own name."""
-    return store.location.rpartition("/")[2]

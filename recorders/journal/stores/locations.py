@@ -33,3 +33,8 @@ def run_location(directory: str, run: str) -> str:
         scheme, _, path = directory.partition("://")
         return f"{scheme}://{path.rstrip('/')}/{run}"
     return os.path.join(absolute_path(directory), run)
+
+
+def last_part(location: str) -> str:
+    """Returns the own name of the directory that a store's location stands for."""
+    return location.rpartition("/")[2]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from recorders.journal.stores.base import Store
-from recorders.journal.stores.locations import is_url
+from recorders.journal.stores.locations import is_url, last_part
 from recorders.runs.watching.budget import Budget
 from recorders.runs.watching.place import Look, Place, Settings
 from recorders.runs.watching.status import Listener, RunStatus
@@ -78,7 +78,7 @@ class Watcher:
         self._serials = itertools.count()
         self._unseen: set[Place] = set()
         self._looking: set[Place] = set()
-        self._add(store, self.location, self.location.rpartition("/")[2], depth=0)
+        self._add(store, self.location, last_part(self.location), depth=0)
 
     @property
     def has_seen_all(self) -> bool:
@@ -190,7 +190,7 @@ class Watcher:
         """Returns a name that no other place has: as a rule, the path below the directory."""
         name = location.removeprefix(self.location.rstrip("/") + "/")
         if name == location:  # A link leads out of the directory.
-            name = location.rpartition("/")[2]
+            name = last_part(location)
             name = f"{parent.name}/{name}" if parent.depth else name
         return location if name in self._names else name
 
